@@ -10,11 +10,11 @@ import numpy as np
 import fedpriv
 from fedpriv.config import load_config
 from fedpriv.numerics.randomness import Key
-from fedpriv.regression.calibration import calibration_problem, calibration_settings, fit_map
 from fedpriv.regression.problem import local_map
 from fedpriv.regression.solvers import exact
-from fedpriv.runs.calibration import METRICS, apply_map, calibration_metrics
-from fedpriv.server.jobs.calibration_hook import predictions
+from fedpriv.runs.probability_map import METRICS, apply_map, calibration_metrics
+from fedpriv.server.calibration.fit import calibration_problem, calibration_settings, fit_map
+from fedpriv.server.calibration.in_run import predictions
 from fedpriv.server.preparation import prepare
 
 

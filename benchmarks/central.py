@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from fedpriv.central import noise_plan
-from fedpriv.central.noise_plan import plan_noise
+from fedpriv.noise import noise_plan
+from fedpriv.noise.noise_plan import plan_noise
 from fedpriv.numerics.randomness import Key
 
 BUDGET = {"epsilon": 1.0, "delta": 1e-5}

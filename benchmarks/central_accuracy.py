@@ -12,8 +12,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedpriv.central.noise_plan import CENTRAL_MECHANISMS
 from fedpriv.config import load_config
+from fedpriv.noise.noise_plan import CENTRAL_MECHANISMS
 from fedpriv.server.simulation import simulate
 
 TUNING_SEED = 100

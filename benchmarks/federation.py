@@ -7,7 +7,7 @@ from functools import partial
 from measure import Measurement, measure, median_of, percent
 
 from fedpriv.cli.common import print_table
-from fedpriv.server.workers import usable_cores
+from fedpriv.runtime.pool import usable_cores
 
 
 def task(options: argparse.Namespace, source: str, overrides: dict | None = None) -> dict:

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 import fedpriv
-from fedpriv.analysis.compare import measure, plan_cases
-from fedpriv.analysis.inputs import unit_rows
 from fedpriv.cli.common import print_table
-from fedpriv.runs.plots import Axis, Series, plot_svg
+from fedpriv.experiments.compare.inputs import unit_rows
+from fedpriv.experiments.compare.measure import measure, plan_cases
+from fedpriv.reports.plots import Axis, Series, plot_svg
 
 RUNS = {
     "sstq": ("fashion-sstq", {}),

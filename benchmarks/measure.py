@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from fedpriv import offline
-from fedpriv.server.ray_runtime import ONE_THREAD
+from fedpriv.runtime.ray_launcher import ONE_THREAD
 
 RUNNERS = Path(__file__).with_name("runners")
 

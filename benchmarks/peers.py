@@ -13,7 +13,7 @@ from measure import measure, median_of, percent
 
 from fedpriv.accounting.gaussian import gaussian_sigma
 from fedpriv.cli.common import print_table
-from fedpriv.server.workers import usable_cores
+from fedpriv.runtime.pool import usable_cores
 
 PEERS = Path(sys.prefix, "peers")
 EPSILON, DELTA = 2.0, 1e-5

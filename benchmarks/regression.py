@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from fedpriv.analysis.least_squares import ols
 from fedpriv.data.table import read_table
+from fedpriv.least_squares import ols
 from fedpriv.numerics.randomness import Key
 from fedpriv.regression import solvers
 from fedpriv.regression.problem import Floats, Problem, gram, local_map
@@ -119,8 +119,8 @@ def grid(arguments: argparse.Namespace) -> None:
 
 
 def shards(arguments: argparse.Namespace) -> None:
-    from fedpriv.server.jobs.calibration import pool_map
-    from fedpriv.server.workers import open_pool
+    from fedpriv.runtime.pool import open_pool
+    from fedpriv.server.calibration.job import pool_map
 
     problem = random_problem(2 ** arguments.rows[-1], arguments.dim[-1], "uniform")
     rows = len(problem.features)

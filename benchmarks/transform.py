@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from fedpriv.analysis.inputs import unit_rows
 from fedpriv.cli.common import print_table
-from fedpriv.local.on_device import hadamard
-from fedpriv.local.registry import LOCAL_MECHANISMS, make_compressor
+from fedpriv.compressors.on_device import hadamard
+from fedpriv.compressors.registry import LOCAL_MECHANISMS, make_compressor
+from fedpriv.experiments.compare.inputs import unit_rows
 from fedpriv.numerics.hadamard import hadamard_rows
 
 

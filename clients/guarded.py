@@ -10,11 +10,11 @@ from fedpriv.clients.budget import Refusal, Reservation
 from fedpriv.clients.ledger import Answered, Ledger
 from fedpriv.clients.node import Node
 from fedpriv.clients.policy import Policy, Price, local_price, trusted_price
+from fedpriv.compressors.registry import LOCAL_MECHANISMS, make_compressor
 from fedpriv.data.client_data import ClientData
 from fedpriv.errors import InputError
 from fedpriv.learning.models import build_model
 from fedpriv.learning.weights import Vector, get_weights
-from fedpriv.local.registry import LOCAL_MECHANISMS, make_compressor
 from fedpriv.numerics.randomness import Key
 from fedpriv.wire import RECORD_KEY, Record, Reply, Request, Terms
 

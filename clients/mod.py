@@ -12,15 +12,15 @@ from flwr.app import ArrayRecord, Context, Error, Message, MessageType
 from flwr.common.constant import ErrorCode
 from numpy.typing import NDArray
 
-from fedpriv.central.noise_plan import CENTRAL_MECHANISMS
 from fedpriv.clients.app import read_request, reply_to
 from fedpriv.clients.budget import Budget, Refusal, refuse
 from fedpriv.clients.ledger import Ledger
 from fedpriv.clients.policy import Price, local_price, trusted_price
+from fedpriv.compressors.packing import pack_floats
+from fedpriv.compressors.protocol import one_of, real_number
+from fedpriv.compressors.registry import LOCAL_MECHANISMS, is_local
 from fedpriv.errors import InputError, describe, notice, unknown
-from fedpriv.local.packing import pack_floats
-from fedpriv.local.protocol import one_of, real_number
-from fedpriv.local.registry import LOCAL_MECHANISMS, is_local
+from fedpriv.noise.noise_plan import CENTRAL_MECHANISMS
 from fedpriv.numerics.clipping import clip_rows
 from fedpriv.numerics.randomness import Key
 from fedpriv.wire import RECORD_KEY, WEIGHTS_KEY, Reply, Request, Terms, flatten

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedpriv.compressors.packing import join
+from fedpriv.compressors.protocol import Chunked, Compressor
 from fedpriv.data.client_data import Batch, ClientData
 from fedpriv.errors import PayloadError
 from fedpriv.learning.learner import Health, Learner
 from fedpriv.learning.weights import Vector
-from fedpriv.local.packing import join
-from fedpriv.local.protocol import Chunked, Compressor
 from fedpriv.numerics.randomness import Key
 from fedpriv.wire import Encoding, LocalTraining, Reply, Request
 
@@ -91,6 +91,6 @@ def _in_clips(rows: torch.Tensor, clip: float) -> torch.Tensor:
 def _encode(codec: Compressor, rows: torch.Tensor, rng: np.random.Generator) -> bytes:
     if rows.is_cpu:
         return codec.encode(rows.numpy(), rng)
-    from fedpriv.local.on_device import encode_tensor
+    from fedpriv.compressors.on_device import encode_tensor
 
     return encode_tensor(codec, rows, rng)

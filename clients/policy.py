@@ -10,11 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from fedpriv import plugins
 from fedpriv.accounting.composition import composed_epsilon
 from fedpriv.clients.budget import Budget, Refusal, Reservation
+from fedpriv.compressors.protocol import Compressor
+from fedpriv.compressors.report_plan import plan_reports
 from fedpriv.errors import InputError, unknown
 from fedpriv.files import check_format, read_toml
-from fedpriv.local.budget import plan_reports
-from fedpriv.local.protocol import Compressor
-from fedpriv.plan import trust_of
+from fedpriv.plan.frozen import trust_of
 from fedpriv.wire import Terms, Trust
 
 FORMAT = 1

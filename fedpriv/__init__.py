@@ -11,9 +11,9 @@ from fedpriv.errors import FedprivError, InputError, PayloadError
 from fedpriv.lazy import on_first_use as _on_first_use
 
 if TYPE_CHECKING:
-    from fedpriv.analysis.least_squares import Fit, ols
-    from fedpriv.local.protocol import Compressor
-    from fedpriv.local.registry import make_compressor
+    from fedpriv.compressors.protocol import Compressor
+    from fedpriv.compressors.registry import make_compressor
+    from fedpriv.least_squares import Fit, ols
     from fedpriv.regression.fastmix import PrivateSketch, fastmix
     from fedpriv.runs.predictor import Predictor
     from fedpriv.server.simulation import RunResult
@@ -37,10 +37,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Compressor": "local.protocol",
-    "make_compressor": "local.registry",
-    "Fit": "analysis.least_squares",
-    "ols": "analysis.least_squares",
+    "Compressor": "compressors.protocol",
+    "make_compressor": "compressors.registry",
+    "Fit": "least_squares",
+    "ols": "least_squares",
     "PrivateSketch": "regression.fastmix",
     "fastmix": "regression.fastmix",
     "Predictor": "runs.predictor",

@@ -64,7 +64,7 @@ def run_flower(
     """
     _check_count("nodes", nodes, least=1)
     _check_count("workers", 1 if workers is None else workers, least=1)
-    from fedpriv.server.stock_simulation import run_stock_simulation
+    from fedpriv.runtime.stock_simulation import run_stock_simulation
 
     run_stock_simulation(server_app, client_app, nodes, workers)
 

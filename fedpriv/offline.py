@@ -1,6 +1,6 @@
 """The environment that keeps Flower and Ray from contacting other hosts.
 
-Ray's probes of cloud metadata services have no variable; `fedpriv.server.ray_runtime` stops them.
+Ray's probes of cloud metadata services have no variable; `fedpriv.runtime.ray_launcher` stops them.
 """
 
 import os

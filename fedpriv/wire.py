@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from fedpriv.compressors.protocol import Compressor
+from fedpriv.compressors.registry import make_compressor
 from fedpriv.errors import PayloadError
-from fedpriv.local.protocol import Compressor
-from fedpriv.local.registry import make_compressor
 
 VERSION = 1
 # Where a Flower message keeps the weights, and our request or reply.

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedpriv.errors import Diverged, FedprivError
 from fedpriv.learning.learner import NOT_FINITE
-from fedpriv.runs.statement import planned_traffic
+from fedpriv.plan.statement import planned_traffic
 from fedpriv.server.checkpoints import Line
 from fedpriv.server.session import OnRound, Session
 from fedpriv.strategies.rounds import Cohorts, strategy_for

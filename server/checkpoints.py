@@ -9,7 +9,6 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from fedpriv.central.noise_plan import NoisePlan
 from fedpriv.errors import FedprivError, describe
 from fedpriv.files import (
     check_format,
@@ -19,6 +18,7 @@ from fedpriv.files import (
     write_json,
 )
 from fedpriv.learning.optimizers import Vector
+from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.numerics.randomness import Key
 from fedpriv.runs.folder import RunFolder
 

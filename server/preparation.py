@@ -12,8 +12,8 @@ from fedpriv.errors import notice
 from fedpriv.learning.learner import Learner
 from fedpriv.learning.models import OBJECT, build_model, checked
 from fedpriv.numerics.randomness import Key
-from fedpriv.plan import trust_of
-from fedpriv.server.jobs.calibration_hook import checked_calibration
+from fedpriv.plan.frozen import trust_of
+from fedpriv.server.calibration.in_run import checked_calibration
 from fedpriv.server.session import Task
 
 

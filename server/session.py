@@ -13,14 +13,14 @@ from fedpriv.errors import InputError, notice
 from fedpriv.learning.metrics import evaluate
 from fedpriv.learning.weights import get_weights, set_weights
 from fedpriv.numerics.randomness import Key
-from fedpriv.plan import Plan
-from fedpriv.planning import make_plan
+from fedpriv.plan.defaults import make_plan
+from fedpriv.plan.frozen import Plan
+from fedpriv.plan.statement import planned_traffic, privacy_statement
+from fedpriv.reports.publish import publish
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.publish import publish
-from fedpriv.runs.statement import planned_traffic, privacy_statement
+from fedpriv.runtime.pool import Pool
+from fedpriv.server.calibration.in_run import calibrate_if_asked
 from fedpriv.server.checkpoints import Line, Progress, Secrets, State
-from fedpriv.server.jobs.calibration_hook import calibrate_if_asked
-from fedpriv.server.workers import Pool
 
 # Called after each round with its public line of metrics, and the number of rounds.
 OnRound = Callable[[Line, int], None]

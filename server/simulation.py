@@ -22,12 +22,12 @@ from fedpriv.config import Config
 from fedpriv.data.client_data import ClientData
 from fedpriv.errors import InputError
 from fedpriv.runs.folder import RunFolder
+from fedpriv.runtime.pool import open_pool
+from fedpriv.runtime.pool_grid import PoolGrid, server_identity
 from fedpriv.server.app import build_server_app
 from fedpriv.server.checkpoints import State
-from fedpriv.server.grid import PoolGrid, server_identity
 from fedpriv.server.preparation import prepare
 from fedpriv.server.session import OnRound, Session, finish, open_session, plan_task
-from fedpriv.server.workers import open_pool
 from fedpriv.strategies.rounds import Cohorts
 
 _NODE_WAIT_SECONDS = 60

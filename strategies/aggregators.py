@@ -6,11 +6,11 @@ from typing import Protocol
 
 import numpy as np
 
-from fedpriv.central.streams import NoiseStream
+from fedpriv.compressors.packing import join
+from fedpriv.compressors.protocol import Compressor
 from fedpriv.errors import PayloadError
 from fedpriv.learning.optimizers import Vector
-from fedpriv.local.packing import join
-from fedpriv.local.protocol import Compressor
+from fedpriv.noise.streams import NoiseStream
 
 # Honest nodes clip a little inside the bound, so this allows for rounding and no more.
 _ROUNDING = 1e-6

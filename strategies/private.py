@@ -11,15 +11,15 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 from numpy.typing import NDArray
 
-from fedpriv.central.noise_plan import CENTRAL_MECHANISMS
+from fedpriv.compressors.protocol import whole_number
+from fedpriv.compressors.registry import LOCAL_MECHANISMS, is_local
 from fedpriv.config import Config
 from fedpriv.errors import Diverged, FedprivError, InputError, notice, unknown
-from fedpriv.local.protocol import whole_number
-from fedpriv.local.registry import LOCAL_MECHANISMS, is_local
+from fedpriv.noise.noise_plan import CENTRAL_MECHANISMS
 from fedpriv.numerics.randomness import Key
-from fedpriv.plan import Plan
-from fedpriv.planning import make_plan
-from fedpriv.runs.statement import privacy_statement
+from fedpriv.plan.defaults import make_plan
+from fedpriv.plan.frozen import Plan
+from fedpriv.plan.statement import privacy_statement
 from fedpriv.strategies.rounds import Cohorts, RoundStrategy, strategy_for
 from fedpriv.wire import flatten
 

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from fedpriv.errors import FedprivError, PayloadError
 from fedpriv.learning.optimizers import ServerOptimizer, Vector
 from fedpriv.numerics.randomness import Key
-from fedpriv.plan import Plan
+from fedpriv.plan.frozen import Plan
 from fedpriv.strategies.aggregators import Aggregator, Contribution, ReportAggregator, SumAggregator
 from fedpriv.wire import RECORD_KEY, WEIGHTS_KEY, Reply, Request, Terms, flatten
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from fedpriv.config import load_config, preset_names
 from fedpriv.errors import InputError
 from fedpriv.numerics.randomness import Key
-from fedpriv.plan import trust_of
-from fedpriv.planning import make_plan
+from fedpriv.plan.defaults import make_plan
+from fedpriv.plan.frozen import trust_of
 
 
 def plan_for(clients=1000, dim=50, **keys):

@@ -23,9 +23,9 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Check a compressor's ε. The exit status is 1 if it is refuted."""
-    from fedpriv.analysis.audit import audit
-    from fedpriv.analysis.compare import delta_for
-    from fedpriv.local.budget import plan_reports
+    from fedpriv.compressors.report_plan import plan_reports
+    from fedpriv.experiments.audit.compressor import audit
+    from fedpriv.experiments.compare.measure import delta_for
 
     chosen = with_options([compressor], options, config)[compressor]
     plan = plan_reports(

@@ -27,8 +27,8 @@ def command(
     from fedpriv.runs.folder import RunFolder
 
     RunFolder(run_dir).read_summary()  # a mistyped path should not wait for the imports
-    from fedpriv.deploy.calibration import deployed_task
-    from fedpriv.server.jobs.recalibration import calibrate
+    from fedpriv.deploy.finished_run import deployed_task
+    from fedpriv.server.calibration.after_run import calibrate
 
     result = calibrate(
         run_dir,

@@ -60,12 +60,12 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Measure local-DP compressors side by side."""
-    from fedpriv.analysis.compare import plan_cases, training_sweep
-    from fedpriv.analysis.compare_report import compare_table
-    from fedpriv.analysis.grid import parse_grid
-    from fedpriv.analysis.sweep_report import sweep_json, sweep_table
     from fedpriv.config import parse_overrides
-    from fedpriv.server.jobs.compare import run_comparison
+    from fedpriv.experiments.compare.job import run_comparison
+    from fedpriv.experiments.compare.measure import plan_cases, training_sweep
+    from fedpriv.experiments.compare.page import compare_table
+    from fedpriv.experiments.sweep.cells import parse_grid
+    from fedpriv.experiments.sweep.page import sweep_json, sweep_table
 
     if train is None and (axes or seeds or settings or resume):
         raise InputError("--grid, --seeds, --set and --resume are for training: add --train")

@@ -34,8 +34,8 @@ def with_options(
 ) -> dict[str, dict[str, Any]]:
     """Each compressor with the options that it takes. By default: all, and the config's own."""
     from fedpriv import plugins
+    from fedpriv.compressors.registry import LOCAL_MECHANISMS, is_local, takes_option, used_options
     from fedpriv.config import load_config, parse_value
-    from fedpriv.local.registry import LOCAL_MECHANISMS, is_local, takes_option, used_options
 
     own: dict[str, dict[str, Any]] = {}
     if source is not None:

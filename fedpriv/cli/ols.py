@@ -36,7 +36,7 @@ def command(
             "give either --bounds FILE.toml, with public ranges for the columns, "
             "or --bounds-from-data, which voids the guarantee"
         )
-    from fedpriv.analysis.least_squares import ols
+    from fedpriv.least_squares import ols
 
     fit = ols(
         file,

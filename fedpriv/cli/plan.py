@@ -11,7 +11,7 @@ import typer
 from fedpriv.cli.common import Json, print_json, print_table, progress
 
 if TYPE_CHECKING:
-    from fedpriv.central.noise_plan import NoisePlan
+    from fedpriv.noise.noise_plan import NoisePlan
 
 _CAVEAT = (
     "rmse is the noise in the models for clip 1 and learning rate 1. "
@@ -45,8 +45,8 @@ def command(
     json: Json = False,
 ) -> None:
     """Calibrate central-DP noise to (ε, δ), or rank all mechanisms by their noise."""
-    from fedpriv.central.noise_plan import plan_noise
-    from fedpriv.central.ranking import rank
+    from fedpriv.noise.noise_plan import plan_noise
+    from fedpriv.noise.ranking import rank
 
     plan = partial(
         plan_noise,

@@ -22,7 +22,7 @@ def command(
 ) -> None:
     """Write one page about a run, or overlay several. It needs no network."""
     from fedpriv.files import check_output, write_atomically
-    from fedpriv.runs.report import REPORT_FILE, report_page
+    from fedpriv.reports.run_page import REPORT_FILE, report_page
 
     text = report_page(run_dirs)
     out = out or (run_dirs[0] if len(run_dirs) == 1 else Path()) / REPORT_FILE

@@ -37,7 +37,7 @@ def command(
 
     config, folder = locate_run(source, parse_overrides(settings or ()), out, resume=resume)
     if dry_run:
-        from fedpriv.runs.statement import describe_plan
+        from fedpriv.plan.statement import describe_plan
         from fedpriv.server.preparation import prepare
         from fedpriv.server.session import plan_task
 

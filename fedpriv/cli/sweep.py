@@ -17,7 +17,7 @@ from fedpriv.cli.common import (
 from fedpriv.errors import FedprivError, InputError, notice
 
 if TYPE_CHECKING:
-    from fedpriv.analysis.outcomes import SweepResult
+    from fedpriv.experiments.sweep.outcomes import SweepResult
 
 Axes = Annotated[
     list[str] | None,
@@ -40,10 +40,10 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train over a grid of config keys and seeds."""
-    from fedpriv.analysis.grid import Sweep, parse_grid, setting_text
-    from fedpriv.analysis.sweep_report import sweep_json, sweep_table
     from fedpriv.config import parse_overrides
-    from fedpriv.server.jobs.sweep import run_sweep, stored_grid
+    from fedpriv.experiments.sweep.cells import Sweep, parse_grid, setting_text
+    from fedpriv.experiments.sweep.job import run_sweep, stored_grid
+    from fedpriv.experiments.sweep.page import sweep_json, sweep_table
 
     folder = output_folder(out, f"sweep-{Path(source).stem}", resume=resume)
     grid, repeats = stored_grid(folder) if resume else ({}, 1)

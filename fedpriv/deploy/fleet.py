@@ -3,12 +3,12 @@
 import time
 from collections.abc import Mapping
 
-from fedpriv.central.sampling import Sampler
 from fedpriv.data.partitions import Indices
 from fedpriv.deploy.census import take_census
-from fedpriv.deploy.grid import LinkGrid
+from fedpriv.deploy.link_grid import LinkGrid
 from fedpriv.deploy.seats import Seats
 from fedpriv.errors import notice
+from fedpriv.noise.sampling import Sampler
 from fedpriv.strategies.rounds import Cohorts
 
 _POLL_SECONDS = 1.0

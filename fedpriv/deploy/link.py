@@ -23,7 +23,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedpriv.deploy.executor import heartbeats
-from fedpriv.deploy.grid import LinkGrid
+from fedpriv.deploy.link_grid import LinkGrid
 from fedpriv.errors import FedprivError, InputError
 
 _START_SECONDS = 300

@@ -6,21 +6,21 @@ from pathlib import Path
 from fedpriv import plugins
 from fedpriv.config import Config, load_config
 from fedpriv.deploy.fleet import Fleet
-from fedpriv.deploy.grid import LinkGrid
 from fedpriv.deploy.keys import AUTHORITY_FILE
 from fedpriv.deploy.layout import ServerFolder
 from fedpriv.deploy.link import Link
+from fedpriv.deploy.link_grid import LinkGrid
 from fedpriv.deploy.party_data import read_held_out, read_schema
 from fedpriv.deploy.seats import Seats
 from fedpriv.errors import InputError, notice
 from fedpriv.files import read_bytes
 from fedpriv.learning.models import build_model
 from fedpriv.runs.folder import RunFolder
+from fedpriv.runtime.pool import Pool
 from fedpriv.server.app import build_server_app
+from fedpriv.server.calibration.in_run import checked_calibration
 from fedpriv.server.checkpoints import Line, State
-from fedpriv.server.jobs.calibration_hook import checked_calibration
 from fedpriv.server.session import OnRound, Session, Task, finish, open_session, plan_task
-from fedpriv.server.workers import Pool
 from fedpriv.strategies.rounds import Cohorts
 
 _SIMULATION_ONLY = {

@@ -27,7 +27,7 @@ from fedpriv.deploy.rendering import render, write_compose_files
 from fedpriv.deploy.server import deployable
 from fedpriv.errors import notice
 from fedpriv.files import write_atomically, write_failure
-from fedpriv.plan import Plan
+from fedpriv.plan.frozen import Plan
 from fedpriv.server.preparation import prepare
 from fedpriv.server.session import Task, plan_task
 

@@ -1,1 +1,1 @@
-"""The run folder, prediction and reports. Private: not part of the public API."""
+"""The run folder, and prediction. Private: not part of the public API."""

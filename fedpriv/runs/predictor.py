@@ -21,9 +21,9 @@ from fedpriv.errors import InputError, describe
 from fedpriv.files import read_bytes
 from fedpriv.learning import metrics
 from fedpriv.learning.models import OBJECT, build_model, checked
-from fedpriv.runs.calibration import apply_map
+from fedpriv.runs.description import MODEL_FILE, read_description
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.publish import MODEL_FILE, read_description
+from fedpriv.runs.probability_map import apply_map
 
 
 @dataclass(frozen=True, eq=False)

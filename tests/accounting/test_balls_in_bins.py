@@ -11,10 +11,10 @@ from fedpriv.accounting import balls_in_bins
 from fedpriv.accounting.balls_in_bins import Bet, slot_gram, split_delta, verified_sigma
 from fedpriv.accounting.gaussian import gaussian_delta, gaussian_sigma
 from fedpriv.accounting.mixture import Addition, Removal, draw, gram_root
-from fedpriv.central import series
-from fedpriv.central.factorizations import bisr
-from fedpriv.central.noise_plan import plan_noise
-from fedpriv.central.workload import Workload
+from fedpriv.noise import series
+from fedpriv.noise.factorizations import bisr
+from fedpriv.noise.noise_plan import plan_noise
+from fedpriv.noise.workload import Workload
 
 
 def dense_means(strategy, bins):

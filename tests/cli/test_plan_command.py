@@ -1,7 +1,7 @@
 import pytest
 
-from fedpriv.central.noise_plan import CENTRAL_MECHANISMS
 from fedpriv.cli import plan as plan_command
+from fedpriv.noise.noise_plan import CENTRAL_MECHANISMS
 
 RUN = ("plan", "--rounds", 32, "--separation", 8, "--epsilon", 1, "--delta", 1e-5)
 

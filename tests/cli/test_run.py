@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from fedpriv.server import workers
+from fedpriv.runtime import pool as workers
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from fedpriv.data.examples import Examples, Schema
 from fedpriv.data.partitions import iid
 from fedpriv.errors import InputError
 from fedpriv.numerics.randomness import Key
-from fedpriv.planning import make_plan
+from fedpriv.plan.defaults import make_plan
 from fedpriv.wire import RECORD_KEY, Encoding, Guarantee, LocalTraining, Request, Terms
 
 CLIENTS, DIM = 40, 8

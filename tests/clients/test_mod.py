@@ -18,7 +18,7 @@ from fedpriv import InputError
 from fedpriv.clients import PrivacyMod
 from fedpriv.clients.budget import Budget
 from fedpriv.clients.ledger import Ledger
-from fedpriv.server.grid import server_identity
+from fedpriv.runtime.pool_grid import server_identity
 from fedpriv.wire import Encoding, Guarantee, Request, Terms
 
 SENT = {"w": np.ones((2, 2), np.float32), "steps": np.array([7]), "b": np.zeros(1)}

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpriv.central.sampling import make_sampler
 from fedpriv.deploy.seats import Seats
+from fedpriv.noise.sampling import make_sampler
 from fedpriv.numerics.randomness import Key
 
 

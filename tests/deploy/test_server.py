@@ -15,7 +15,7 @@ from fedpriv.deploy.layout import Deployment
 from fedpriv.deploy.node import build_app
 from fedpriv.errors import InputError
 from fedpriv.runs.folder import RunFolder
-from fedpriv.server.grid import server_identity
+from fedpriv.runtime.pool_grid import server_identity
 
 BISR = {"privacy.mechanism": "bisr", "training.rounds": 8}
 CONTEXT = Context(1, 1, {}, RecordDict(), {})

@@ -9,7 +9,7 @@ from flwr.supercore.inflatable.inflatable_object import get_object_tree
 from flwr.supercore.run import RunNotRunningException
 
 from fedpriv.deploy import supernode
-from fedpriv.server.grid import server_identity
+from fedpriv.runtime.pool_grid import server_identity
 
 
 def test_the_pinned_supernode_still_has_what_is_patched():

@@ -10,7 +10,7 @@ import pyarrow.csv
 import pytest
 
 import fedpriv
-from fedpriv.runs.calibration import apply_map, read_calibration
+from fedpriv.runs.probability_map import apply_map, read_calibration
 
 QUICK = {"seed": 0, "privacy.mechanism": "bisr", "training.rounds": 10}
 NEW = {

@@ -11,9 +11,10 @@ from fedpriv.errors import InputError
 from fedpriv.numerics.randomness import Key
 from fedpriv.regression.problem import Problem
 from fedpriv.regression.solvers import Settings, solve
-from fedpriv.runs.calibration import calibration_metrics, read_calibration
-from fedpriv.server.jobs import calibration, recalibration
-from fedpriv.server.workers import open_pool
+from fedpriv.runs.probability_map import calibration_metrics, read_calibration
+from fedpriv.runtime.pool import open_pool
+from fedpriv.server.calibration import after_run as recalibration
+from fedpriv.server.calibration import job as calibration
 
 BUDGET = ("--epsilon", 8, "--delta", 1e-5, "--workers", 0)
 JOB = {"calibration.records": 1000, "calibration.epsilon": 8.0}

@@ -10,8 +10,8 @@ import pytest
 from fedpriv.clients.app import read_request
 from fedpriv.errors import FedprivError, InputError
 from fedpriv.runs.folder import RunFolder
+from fedpriv.runtime.pool_grid import PoolGrid
 from fedpriv.server import simulation
-from fedpriv.server.grid import PoolGrid
 from fedpriv.server.simulation import simulate
 
 LONG = {"training.rounds": 200, "training.clients_per_round": 20, "training.momentum": 0.9}

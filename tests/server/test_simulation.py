@@ -9,9 +9,10 @@ import pytest
 from fedpriv import plugins, run_flower
 from fedpriv.errors import Diverged, FedprivError
 from fedpriv.runs.folder import RunFolder
-from fedpriv.server import simulation, workers
-from fedpriv.server.grid import PoolGrid
-from fedpriv.server.ray_runtime import NO_TPU, loopback_only
+from fedpriv.runtime import pool as workers
+from fedpriv.runtime.pool_grid import PoolGrid
+from fedpriv.runtime.ray_launcher import NO_TPU, loopback_only
+from fedpriv.server import simulation
 from fedpriv.server.simulation import simulate
 from fedpriv.wire import RECORD_KEY, Request
 

@@ -7,8 +7,8 @@ from flwr.clientapp import ClientApp
 
 from fedpriv import FedprivError, InputError
 from fedpriv.clients import PrivacyMod
-from fedpriv.server.grid import PoolGrid, server_identity
-from fedpriv.server.workers import Pool
+from fedpriv.runtime.pool import Pool
+from fedpriv.runtime.pool_grid import PoolGrid, server_identity
 from fedpriv.strategies import CentralDP, LocalDP
 
 

@@ -9,8 +9,8 @@ from scipy.linalg import toeplitz
 from fedpriv.clients.app import read_request, reply_to
 from fedpriv.errors import FedprivError
 from fedpriv.numerics.randomness import Key
-from fedpriv.planning import make_plan
-from fedpriv.server.grid import server_identity
+from fedpriv.plan.defaults import make_plan
+from fedpriv.runtime.pool_grid import server_identity
 from fedpriv.strategies.rounds import strategy_for
 from fedpriv.wire import RECORD_KEY, Reply
 

@@ -1,1 +1,0 @@
-"""Comparing and auditing compressors. Private: not part of the public API."""

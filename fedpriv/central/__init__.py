@@ -1,1 +1,0 @@
-"""Factorizations, noise and samplers for central DP. Private: not part of the public API."""

@@ -1,0 +1,1 @@
+"""Sweeps, comparisons and audits. Private: not part of the public API."""

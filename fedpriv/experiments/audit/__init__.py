@@ -1,0 +1,1 @@
+"""Checking a claimed ε. Private: not part of the public API."""

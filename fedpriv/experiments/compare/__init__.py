@@ -1,0 +1,1 @@
+"""Compressors side by side. Private: not part of the public API."""

@@ -1,0 +1,1 @@
+"""Grids of runs. Private: not part of the public API."""

@@ -1,0 +1,1 @@
+"""Correlated Gaussian noise, and the samplers. Private: not part of the public API."""

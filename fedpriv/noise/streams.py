@@ -1,0 +1,122 @@
+"""Rows of C⁻¹Z, a round at a time. Row t of Z is a pure function of the key and t.
+
+Vectors are stored as float32, but weights and sums are float64: the matrix that is applied is then
+the one that was accounted. The work goes block by block, so that it stays in the cache.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpriv.noise.factorizations import Factorization
+from fedpriv.noise.sampling import check_round
+from fedpriv.numerics.jit import kernel
+from fedpriv.numerics.randomness import Key
+
+Vector = NDArray[np.float32]
+Sums = NDArray[np.float64]
+
+_BLOCK = 1 << 14
+
+
+class NoiseStream:
+    """Correlated noise for clip 1. Any round can be drawn at any time, with the same bits.
+
+    Rounds in order cost one draw each. Any other round first rebuilds the stored vectors: from
+    the last p − 1 draws if C⁻¹ is banded, and from round 1 otherwise. A stream that is not
+    `buffered` stores nothing and repeats p draws a round.
+    """
+
+    def __init__(
+        self,
+        factorization: Factorization,
+        *,
+        scale: float,
+        rounds: int,
+        key: Key,
+        dim: int,
+        buffered: bool = True,
+    ) -> None:
+        self._shape, self._scale = factorization.shape, scale
+        self._weights, self._rates = np.array(factorization.weights), np.array(factorization.rates)
+        self._rounds, self._key, self._dim = rounds, key, dim
+        self._regenerates = not buffered and self._shape == "inverse-banded"
+        vectors = 0 if self._regenerates else factorization.vectors
+        # Each block's past is contiguous. Banded shapes keep round t in row t mod (p − 1).
+        self._past = [np.zeros((vectors, size), np.float32) for _, size in self._blocks()]
+        self._vectors = vectors
+        self._done: int | None = 0
+
+    def draw(self, round: int) -> Vector:
+        """Row `round` of C⁻¹Z, counted from 1, with the noise multiplier included."""
+        check_round(round, self._rounds)
+        if self._done != round - 1 and not self._regenerates:
+            self._rebuild(round)
+        return self._advance(round)
+
+    def _blocks(self) -> Iterator[tuple[int, int]]:
+        return ((first, min(_BLOCK, self._dim - first)) for first in range(0, self._dim, _BLOCK))
+
+    def _rebuild(self, round: int) -> None:
+        first = max(1, round - self._vectors) if self._shape == "inverse-banded" else 1
+        if self._done is not None and first <= self._done < round:
+            first = self._done + 1
+        else:
+            for past in self._past:
+                past.fill(0)
+        for earlier in range(first, round):
+            self._advance(earlier)
+
+    def _advance(self, round: int) -> Vector:
+        self._done = None  # an interrupted step leaves the stored vectors half updated
+        lags = np.arange(1, min(round, len(self._weights)))
+        drawn = [0, *lags] if self._regenerates else [0]
+        generators = [self._key.generator("noise", round - lag) for lag in drawn]
+        noise = np.empty(self._dim, np.float32)
+        for (first, size), past in zip(self._blocks(), self._past, strict=True):
+            fresh = np.empty((len(drawn), size), np.float32)
+            for generator, row in zip(generators, fresh, strict=True):
+                generator.standard_normal(dtype=np.float32, out=row)
+            sums = self._filter(round, lags, fresh, past)
+            np.multiply(sums, self._scale, out=noise[first : first + size], casting="same_kind")
+        self._done = round
+        return noise
+
+    def _filter(self, round: int, lags: NDArray[np.int64], fresh: Vector, past: Vector) -> Sums:
+        """One block of the row, after which `past` is ready for the next round."""
+        sums: Sums = fresh[0].astype(np.float64)
+        if self._regenerates:
+            _add_rows(sums, fresh, lags, self._weights[lags])
+        elif self._shape == "buffered":
+            _add_rows(sums, past, np.arange(self._vectors), -self._weights)
+            _decay_and_add(past, self._rates, sums)
+        elif self._vectors:
+            solving = self._shape == "banded"
+            weights = -self._weights[lags] if solving else self._weights[lags]
+            _add_rows(sums, past, (round - lags) % self._vectors, weights)
+            past[round % self._vectors] = sums if solving else fresh[0]
+        return sums
+
+
+@kernel
+def _add_rows(sums: Sums, rows: Vector, order: NDArray[np.int64], weights: Sums) -> None:
+    """Add weighted rows, four to a pass. Rounding follows their order and not where they lie."""
+    whole = len(order) - len(order) % 4
+    for k in range(0, whole, 4):
+        a, b, c, d = rows[order[k]], rows[order[k + 1]], rows[order[k + 2]], rows[order[k + 3]]
+        wa, wb, wc, wd = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
+        for i in range(len(sums)):
+            sums[i] = sums[i] + wa * a[i] + wb * b[i] + wc * c[i] + wd * d[i]
+    for k in range(whole, len(order)):
+        a, wa = rows[order[k]], weights[k]
+        for i in range(len(sums)):
+            sums[i] += wa * a[i]
+
+
+@kernel
+def _decay_and_add(rows: Vector, rates: Sums, sums: Sums) -> None:
+    for k in range(len(rates)):
+        row, rate = rows[k], rates[k]
+        for i in range(len(sums)):
+            row[i] = rate * row[i] + sums[i]

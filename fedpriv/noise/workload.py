@@ -1,0 +1,75 @@
+"""The server's optimiser as a linear map, and what a factorization of that map costs."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+
+import numpy as np
+
+from fedpriv.errors import InputError
+from fedpriv.noise import series
+from fedpriv.noise.series import Series
+
+MOST_ROUNDS = 10_000_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The models are A·G, where A has the generating function 1 / ((1 − αz)(1 − βz)).
+
+    α is `decay` and β is `momentum`. A client takes part at most once in `separation` rounds.
+    """
+
+    rounds: int
+    separation: int
+    momentum: float = 0.0
+    decay: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_count("rounds", self.rounds, MOST_ROUNDS)
+        check_count("separation", self.separation, 2**62)
+        if not 0 <= self.momentum < 1:
+            raise InputError(f"momentum must be at least 0 and below 1, but is {self.momentum}")
+        if not 0 < self.decay <= 1:
+            raise InputError(
+                f"decay (1 − learning_rate × weight_decay) must be above 0 and at most 1, "
+                f"but is {self.decay}"
+            )
+
+    def power(self, exponent: float, length: int) -> Series:
+        """The first coefficients of A^exponent."""
+        decay = series.binomial(self.decay, -exponent, length)
+        if self.momentum == 0:
+            return decay
+        result = series.multiply(decay, series.binomial(self.momentum, -exponent, length), length)
+        result[0] = 1.0
+        return result
+
+    @cached_property
+    def coefficients(self) -> Series:
+        return self.power(1.0, self.rounds)
+
+    @cached_property
+    def diagonal_shares(self) -> Series:
+        """Each diagonal's length over n, which turns a series into ‖·‖²_F / n."""
+        return np.arange(self.rounds, 0, -1) / self.rounds
+
+    def noise_gain(self, noise: Series) -> float:
+        """‖AC⁻¹‖_F / √n, from the coefficients of C⁻¹."""
+        response = series.multiply(self.coefficients, noise, self.rounds)
+        return math.sqrt(np.sum(self.diagonal_shares * response**2))
+
+
+def sensitivities(strategy: Series, separation: int) -> Series:
+    """The sensitivity of C's leading t × t block, for t = 1 … n.
+
+    For non-negative coefficients that do not increase, the worst client takes part in rounds
+    0, b, 2b, … (Kalinin and Lampert, arXiv 2405.13763). Any others are raised to such a sequence.
+    """
+    return np.sqrt(np.cumsum(series.strided_sums(series.envelope(strategy), separation) ** 2))
+
+
+def check_count(name: str, value: object, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+        raise InputError(f"{name} must be a whole number from 1 to {most:,}, but is {value!r}")

@@ -1,0 +1,1 @@
+"""From a config to the frozen plan. Private: not part of the public API."""

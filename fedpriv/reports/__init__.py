@@ -1,0 +1,1 @@
+"""Pages and plots. Private: not part of the public API."""

@@ -1,0 +1,21 @@
+"""The reliability diagram: how often the model is right, against how sure it is."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedpriv.reports.plots import Axis, Series, plot_svg
+
+_FEWEST_IN_A_BIN = 5  # the accuracy of fewer is noise
+
+
+def reliability_svg(record: Mapping[str, Any]) -> str:
+    """The diagram of a calibration record that has a map."""
+    series = [Series("perfect", (0, 1), (0, 1), style="dashed", look=7)]
+    for look, stage in ((1, "before"), (0, "after")):
+        bins = record[stage]["bins"]
+        shown = [one for one in bins if one["count"] >= _FEWEST_IN_A_BIN] or bins
+        confidence, accuracy = ([one[name] for one in shown] for name in ("confidence", "accuracy"))
+        label = f"{stage}: ECE {record[stage]['ece']:.3f}"
+        series.append(Series(label, confidence, accuracy, look=look))
+    x, y = (Axis(label, percent=True, limits=(0, 1)) for label in ("confidence", "accuracy"))
+    return plot_svg(series, x, y, "Reliability on the test set")

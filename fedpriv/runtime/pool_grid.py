@@ -1,0 +1,94 @@
+"""A Flower Grid over the worker pool: no polling, and the app is shipped only once."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedpriv.runtime.pool import Pool
+
+_RUN_ID = 1
+
+
+@contextmanager
+def server_identity() -> Iterator[Context]:
+    """Flower makes instructions only in a process that has a task's identity."""
+    identity = {"_task_id": 1, "_run_id": _RUN_ID, "_node_id": SUPERLINK_NODE_ID}
+    with mock.patch.multiple(TaskIdentity, **identity):  # type: ignore[call-overload]
+        yield Context(_RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), {})
+
+
+def _serve(app: ClientApp, messages: list[Message]) -> list[Message]:
+    return [
+        app(message, Context(_RUN_ID, message.metadata.dst_node_id, {}, RecordDict(), {}))
+        for message in messages
+    ]
+
+
+class PoolGrid(Grid):
+    """Its nodes keep no state between messages, so any worker serves any node."""
+
+    def __init__(self, pool: Pool, app: ClientApp, nodes: int) -> None:
+        self._pool = pool
+        self._app = pool.share(app)
+        self._nodes = range(SUPERLINK_NODE_ID + 1, SUPERLINK_NODE_ID + 1 + nodes)
+        self._run = Run.create_empty(_RUN_ID)
+        self._replies: dict[str, Message] = {}
+        self._message_ids = map(str, itertools.count())
+
+    def wait_until_ready(self) -> None:
+        """Have every worker import its libraries and unpack the app."""
+        self._pool.map(_serve, self._app, [[] for _ in range(self._pool.size)])
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, group_id=group_id, ttl=ttl)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self._nodes
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        replies = dict(zip(self._message_ids, self.send_and_receive(messages), strict=False))
+        self._replies |= replies
+        return list(replies)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        return [self._replies.pop(name) for name in message_ids if name in self._replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """Replies come in the messages' order. There is no time-out: it would change results."""
+        bundles = list(_bundles(list(messages), self._pool.size))
+        return list(itertools.chain(*self._pool.map(_serve, self._app, bundles, depth=2)))
+
+
+def _bundles(messages: list[Message], workers: int) -> Iterator[list[Message]]:
+    """A bundle costs one call and one copy of the model. Where there are many nodes, the later
+    bundles are smaller, so that workers of unequal speed finish together."""
+    few = len(messages) <= 4 * workers
+    size = -(-len(messages) // workers)
+    while messages:
+        size = size if few else -(-len(messages) // (2 * workers))
+        yield messages[:size]
+        messages = messages[size:]

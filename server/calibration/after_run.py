@@ -1,0 +1,120 @@
+"""Calibrating a finished run, on records that neither trained nor tested its model."""
+
+import filecmp
+import math
+from pathlib import Path
+from typing import Any
+
+from fedpriv.config import Config
+from fedpriv.errors import InputError
+from fedpriv.learning.metrics import evaluate
+from fedpriv.learning.models import OBJECT
+from fedpriv.numerics.randomness import Key
+from fedpriv.regression.solvers import Settings
+from fedpriv.runs.folder import RunFolder
+from fedpriv.runtime.pool import open_pool
+from fedpriv.server.calibration.in_run import check_classification, held_out, predictions
+from fedpriv.server.calibration.job import calibrate_run, read_record
+from fedpriv.server.checkpoints import State
+from fedpriv.server.preparation import prepare
+from fedpriv.server.session import Task
+
+_BRING_A_FILE = "give --data a file of records from people who neither trained nor tested it"
+
+
+def calibrate(
+    run_dir: Path,
+    *,
+    epsilon: float,
+    delta: float,
+    data: Path | None = None,
+    inner_size: int | None = None,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    task: Task | None = None,
+) -> dict[str, Any]:
+    """Fit a new map, add its cost to the run's record, and return the summary's entry.
+
+    A deployment passes its `task`. A simulation's is loaded again from the run's config.
+    """
+    Settings(epsilon, delta, inner_size)
+    folder = RunFolder(run_dir)
+    config, summary = folder.read_config(), folder.read_summary()
+    with folder.locked():
+        if not State(folder).finished:
+            raise InputError(
+                f"the run in {run_dir} was cut short: finish it with `fedpriv run --resume --out`"
+            )
+        read_record(folder)
+        task = task or _load_task(_with_records(folder, config, summary, data))
+        _restore_model(folder, task, summary)
+        assert task.calibration is not None
+        with open_pool(workers, ray_address) as pool:
+            return calibrate_run(
+                folder,
+                predictions(task.model, task.schema, task.calibration),
+                predictions(task.model, task.schema, task.test),
+                epsilon=epsilon,
+                delta=delta,
+                inner_size=inner_size or config.calibration.inner_size,
+                key=Key.from_seed(config.seed),
+                seeded=config.seed is not None,
+                pool=pool,
+            )
+
+
+def _with_records(
+    folder: RunFolder, config: Config, summary: dict[str, Any], data: Path | None
+) -> Config:
+    """The config that loads the records, once it is clear that the model has not seen them."""
+    if data is not None:
+        if not data.is_file():
+            raise InputError(f"--data: there is no file {data}. Check the path")
+        for role, used in (("trained", config.data.dataset), ("tested", config.data.test)):
+            if isinstance(used, str) and Path(used).is_file() and filecmp.cmp(data, used, False):
+                raise InputError(f"the rows of {data} {role} this model: {_BRING_A_FILE}")
+        return config.replace({"calibration.data": str(data.resolve())})
+    if config.calibration.data:
+        return config
+    if "held_out" not in summary:
+        raise InputError(
+            f"the run in {folder.path} set no records aside for calibration. Train again with "
+            f"--set calibration.records=N, or {_BRING_A_FILE}"
+        )
+    if summary["held_out"] != held_out(config):
+        raise InputError(
+            f"{folder.config_file} has changed since the run, and would pick other records than "
+            f"those set aside. Restore it, or {_BRING_A_FILE}"
+        )
+    # A test set drawn from the file shows any change to it. Otherwise only the file's date can.
+    source = Path(config.data.dataset)
+    unchecked = source.is_file() and not isinstance(config.data.test, float)
+    if unchecked and source.stat().st_mtime > folder.config_file.stat().st_mtime:
+        raise InputError(
+            f"{source} was written after the run began, so the records set aside may have moved. "
+            f"Restore it with its date, or {_BRING_A_FILE}"
+        )
+    return config
+
+
+def _load_task(config: Config) -> Task:
+    if config.model.name == OBJECT:
+        raise InputError(
+            "this run's model was a Python object, which its folder cannot rebuild. "
+            "Set calibration.epsilon when you train"
+        )
+    own_job = ("calibration.epsilon", "calibration.delta", "calibration.inner_size")
+    return prepare(config.replace(dict.fromkeys(own_job)))[0]
+
+
+def _restore_model(folder: RunFolder, task: Task, summary: dict[str, Any]) -> None:
+    check_classification(task.schema)
+    if not task.calibration:
+        raise InputError(f"found no calibration records for {folder.path}: {_BRING_A_FILE}")
+    folder.read_weights(task.model)
+    loss = evaluate(task.model, task.schema, task.test)["loss"]
+    if not math.isclose(loss or 0.0, summary["loss"] or 0.0, rel_tol=1e-5):
+        raise InputError(
+            f"the model no longer has the test loss in {folder.summary_file}, so its data or its "
+            "code has changed, and the records may have trained it. Restore them"
+        )

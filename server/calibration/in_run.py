@@ -1,0 +1,87 @@
+"""Calibration as a part of a run: its checks before training, and the job after it."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedpriv.config import Config
+from fedpriv.data.examples import Examples, Schema
+from fedpriv.errors import InputError, notice
+from fedpriv.learning.metrics import probabilities
+from fedpriv.numerics.randomness import Key
+from fedpriv.regression.solvers import Settings
+from fedpriv.runs.folder import RunFolder
+from fedpriv.runtime.pool import Pool
+from fedpriv.server.calibration.job import Predictions, calibrate_run, publish, read_record
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fedpriv.server.session import Task
+
+
+def check_classification(schema: Schema) -> None:
+    if schema.task != "classification":
+        raise InputError("only a classifier can be calibrated: leave [calibration] out")
+
+
+def checked_calibration(config: Config, schema: Schema, records: Examples | None) -> Config:
+    """Refuse a [calibration] table that would fail after training, and fill in its δ."""
+    table = config.calibration
+    if table.epsilon or records is not None:
+        check_classification(schema)
+    if table.epsilon is None:
+        if table.delta or table.inner_size:
+            notice("calibration.epsilon is not set, so the calibration job does not run")
+        return config
+    if not records:
+        raise InputError(
+            "calibration.epsilon needs records: set calibration.records to a number of clients "
+            "to set aside, or calibration.data to a file"
+        )
+    delta = table.delta or 10.0 ** -max(5, math.ceil(math.log10(10 * len(records))))
+    Settings(table.epsilon, delta, table.inner_size)
+    return config.replace({"calibration.delta": delta})
+
+
+def predictions(model: "nn.Module", schema: Schema, examples: Examples) -> Predictions:
+    """Where the model's output is not finite, it counts as a uniform guess."""
+    found = probabilities(model, schema, examples.inputs)
+    found[~np.isfinite(found).all(axis=1)] = 1 / schema.outputs
+    return Predictions(found, examples.targets)
+
+
+def held_out(config: Config) -> dict[str, Any]:
+    """The settings that decide who is set aside. A later job must find them unchanged."""
+    return {
+        "calibration_records": config.calibration.records,
+        "test": config.data.test if isinstance(config.data.test, float) else None,
+        "client_column": config.data.client_column,
+        "seed": config.seed,
+    }
+
+
+def calibrate_if_asked(folder: RunFolder, task: "Task", key: Key, pool: Pool) -> None:
+    """Run the config's job on the trained `task.model`, once, however often this is called."""
+    # Only a simulation knows its data, and can draw the same records from it again.
+    if task.config.calibration.records and task.data_fingerprint:
+        folder.write_summary(folder.read_summary() | {"held_out": held_out(task.config)})
+    table = task.config.calibration
+    if table.epsilon is None or table.delta is None or task.calibration is None:
+        return
+    record = read_record(folder)
+    if record and record["map"]:
+        publish(folder, record)
+        return
+    calibrate_run(
+        folder,
+        predictions(task.model, task.schema, task.calibration),
+        predictions(task.model, task.schema, task.test),
+        epsilon=table.epsilon,
+        delta=table.delta,
+        inner_size=table.inner_size,
+        key=key,
+        seeded=task.config.seed is not None,
+        pool=pool,
+    )

@@ -1,1 +1,0 @@
-"""Jobs that run on the workers. Private: not part of the public API."""

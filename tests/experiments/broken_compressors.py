@@ -1,0 +1,70 @@
+"""Compressors that claim an ε which they do not give."""
+
+import numpy as np
+
+from fedpriv.compressors import packing
+from fedpriv.compressors.codebook import round_at_random
+from fedpriv.compressors.registry import make_compressor
+from fedpriv.numerics.clipping import float_rows
+
+
+class Wrapper:
+    name, spent = "sstq", 1
+
+    def __init__(self, dim, epsilon):
+        self.real = make_compressor(self.name, dim=dim, epsilon=self.spent * epsilon)
+        self.epsilon, self.bits = epsilon, self.real.bits
+
+    def encode(self, x, rng):
+        return self.real.encode(x, rng)
+
+    def decode_sum(self, payload, n):
+        return self.real.decode_sum(payload, n)
+
+
+class TwiceEpsilon(Wrapper):
+    spent = 2
+
+
+class PrivUnitTwice(TwiceEpsilon):
+    name = "privunit"
+
+
+class ChosenIndex(Wrapper):
+    """SSTQ with an honest channel, which sends its largest coefficient and not a random one."""
+
+    @property
+    def weights(self):
+        return self.real.weights
+
+    def encode(self, x, rng):
+        real, quantiser = self.real, self.real.quantiser
+        everywhere = np.tile(np.arange(real.frame.size), (len(x), 1))
+        values = real.frame.coefficients(float_rows(x), everywhere, real.kashin)
+        indices = np.abs(values).argmax(axis=1)
+        rounded = round_at_random(values[np.arange(len(x)), indices], quantiser.codewords, rng)
+        outputs = quantiser.channel.respond(rounded, rng)
+        return packing.pack(indices << quantiser.value_bits | outputs, self.bits)
+
+
+class LeaksNorm(Wrapper):
+    """Adds a bit that the decoder ignores: whether the row was short."""
+
+    def __init__(self, dim, epsilon):
+        super().__init__(dim, epsilon)
+        self.bits += 1
+
+    def encode(self, x, rng):
+        reports = packing.unpack(self.real.encode(x, rng), len(x), self.real.bits)
+        return packing.pack(2 * reports + (np.linalg.norm(x, axis=1) < 0.5), self.bits)
+
+    def decode_sum(self, payload, n):
+        reports = packing.unpack(payload, n, self.bits) >> 1
+        return self.real.decode_sum(packing.pack(reports, self.real.bits), n)
+
+
+class SharesScale(Wrapper):
+    """Each report depends on the first row of its batch."""
+
+    def encode(self, x, rng):
+        return self.real.encode(x * np.linalg.norm(x[0]), rng)

@@ -1,0 +1,81 @@
+"""The audit passes every shipped compressor, and fails ones that are broken on purpose."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fedpriv.compressors.registry import LOCAL_MECHANISMS, make_compressor
+from fedpriv.experiments.audit.compressor import audit
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def run_audit(cli, monkeypatch):
+    monkeypatch.chdir(HERE)
+    return lambda name, *more: cli("audit", "--compressor", name, "--trials", 10_000, *more)
+
+
+@pytest.mark.parametrize("name", LOCAL_MECHANISMS)
+def test_every_shipped_compressor_passes(run_audit, name):
+    found = run_audit(name, "--epsilon", 1, "--dim", 4, "--json").json
+    assert found["passed"] and found["rows_independent"] and found["epsilon_claimed"] == 1
+    continuous = name in ("privunit", "gaussian-local")
+    assert found["epsilon_exact"] == (None if continuous else pytest.approx(1))
+    # The attack has teeth. Gaussian noise reaches its ε only in tails that this few never see.
+    assert (
+        (0.15 if name in ("gaussian-local", "vqsgd") else 0.5) < found["epsilon_lower_bound"] <= 1
+    )
+
+
+@pytest.mark.parametrize("name", ["TwiceEpsilon", "ChosenIndex", "LeaksNorm", "PrivUnitTwice"])
+@pytest.mark.parametrize("epsilon", [1, 3])
+def test_a_broken_compressor_fails_by_its_reports_alone(run_audit, name, epsilon):
+    outcome = run_audit(f"broken_compressors:{name}", "--epsilon", epsilon, "--json")
+    assert outcome.status == 1 and "Do not rely on it" in outcome.err
+    found = replace(outcome, status=0).json
+    assert not found["passed"] and found["epsilon_lower_bound"] > epsilon
+    assert found["epsilon_exact"] in (None, pytest.approx(epsilon))
+
+
+def test_weights_refute_an_excess_too_small_to_observe():
+    codec = replace(make_compressor("sqkr", dim=4, epsilon=1.001), epsilon=1.0)
+    found = audit(codec, trials=1000)
+    assert found.epsilon_lower_bound < 1 and found.epsilon_exact == pytest.approx(1.001)
+    assert not found.passed
+
+
+def test_gaussian_noise_fails_at_a_third_of_its_scale():
+    codec = make_compressor("gaussian-local", dim=2, epsilon=1, delta=1e-3)
+    assert not audit(replace(codec, scale=codec.scale / 3), trials=10_000).passed
+
+
+def test_the_bound_holds_with_its_confidence():
+    codec = make_compressor("vqsgd", dim=1, epsilon=math.log(3))
+    found = [audit(codec, trials=400, confidence=0.8, seed=seed) for seed in range(30)]
+    bounds = np.array([one.epsilon_lower_bound for one in found])
+    assert np.median(bounds) > 0.8 and np.mean(bounds > codec.epsilon) <= 0.2
+
+
+def test_what_the_audit_cannot_show_is_said(run_audit):
+    outcome = run_audit("broken_compressors:SharesScale", "--epsilon", 20, "--dim", 2)
+    assert outcome.status == 0 and "passed" in outcome.out
+    assert "cannot refute this claim" in outcome.err
+    assert "one row changes other rows' reports" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        (["--epsilon", 0], "epsilon"),
+        (["--epsilon", 1, "--dim", 0], "dim"),
+        (["--epsilon", 1, "--confidence", 1], "confidence"),
+        (["--epsilon", 1, "--option", "value_bit=2"], "did you mean 'value_bits'"),
+        (["--epsilon", 1, "--option", "value_bits"], "key=value"),
+    ],
+)
+def test_bad_arguments_are_refused(run_audit, more, words):
+    assert words in run_audit("sstq", *more).refusal()

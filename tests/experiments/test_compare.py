@@ -1,0 +1,84 @@
+import csv
+import math
+import re
+
+import numpy as np
+import pytest
+
+from fedpriv.compressors.registry import LOCAL_MECHANISMS
+from fedpriv.experiments.compare.inputs import INPUTS, unit_rows
+from fedpriv.experiments.compare.measure import measure, plan_cases
+
+
+@pytest.fixture
+def compare(cli, tmp_path):
+    return lambda *more: cli("compare", "--out", tmp_path / "out", "--workers", 0, *more)
+
+
+def test_the_measurements_agree_with_theory_and_reach_the_page(compare, tmp_path):
+    sizes = ["--epsilon", 2, "--dim", "250,1000", "--value-bits", "2,4"]
+    results = compare(*sizes, "--inputs", "gradient", "--reports", 1500, "--json").json["results"]
+    assert {one["compressor"] for one in results} == set(LOCAL_MECHANISMS)
+    for one in results:
+        assert one["epsilon_per_report"] == 2 and one["encode_seconds"] > 0
+        assert abs(one["mse"] - one["mse_predicted"]) < 4 * one["mse_se"] + 0.02 * one["mse"]
+        if one["compressor"] == "sstq-laplace":
+            assert one["gain"] < 0.7
+        else:
+            assert abs(one["gain"] - 1) < 4 * one["gain_se"]
+    stored = csv.DictReader((tmp_path / "out" / "compare.csv").read_text().splitlines())
+    assert [float(row["mse"]) for row in stored] == [one["mse"] for one in results]
+
+    page = (tmp_path / "out" / "compare.html").read_text()
+    assert page.count("<svg") == 3 and "sstq-laplace (gain" in page
+    caption = re.search("two largest dimensions: (.*?)<", page)[1]
+    powers = {name: float(power) for name, power in re.findall(r"(\S+) (\d\.\d)", caption)}
+    assert powers == pytest.approx(dict.fromkeys(LOCAL_MECHANISMS, 1) | {"vqsgd": 3}, abs=0.11)
+    assert not re.findall(r"ε = [\d.]+(?![\d.]| per report)", page)
+
+
+def test_measuring_goes_on_until_it_is_precise():
+    (case,) = plan_cases({"sstq": {}}, [4], [100], inputs=["sparse"])
+    found = measure(case, unit_rows("sparse", 100, 0))
+    assert found.mse_se < 0.0125 * found.mse and found.gain_se < 0.015
+    assert found.mse == pytest.approx(1.47, rel=0.05) and (found.value_bits, found.bits) == (3, 11)
+
+
+def test_a_gain_that_no_report_happened_to_show_is_not_called_certain():
+    (case,) = plan_cases({"vqsgd": {}}, [1], [20_000], inputs=["sparse"], reports=50)
+    found = measure(case, unit_rows("sparse", 20_000, 0))
+    assert abs(found.gain) < 1e-3 and found.gain_se > 1
+
+
+def test_by_default_dimensions_inputs_and_value_bits_are_all_explored():
+    cases = plan_cases({"sstq": {}, "sqkr": {}}, [4])
+    assert {case.dim for case in cases} == {100, 1000, 7850}
+    assert {case.input for case in cases} == set(INPUTS)
+    assert {case.build().bits - 14 for case in cases[:9] if case.dim == 7850} == {1, 2, 3, 4, 6}
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.parametrize("dim", [1, 76, 5000])
+def test_inputs_are_unit_vectors(kind, dim):
+    rows = unit_rows(kind, dim, 0)
+    assert rows.shape == (128, dim)
+    assert all(math.isclose(np.linalg.norm(row), 1, rel_tol=1e-5) for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        (["--compressors", "sstq,sqrk"], "did you mean 'sqkr'"),
+        (["--epsilon", "1,x"], "between commas"),
+        (["--epsilon", "0"], "epsilon"),
+        (["--dim", "-3"], "dim"),
+        (["--value-bits", "12"], "from 1 to 8"),
+        (["--inputs", "gradients"], "did you mean 'gradient'"),
+        (["--seeds", 2], "add --train"),
+        (["--train", "digits-ssqt"], "digits-sstq"),
+        (["--train", "digits-sstq", "--grid", "privacy.mechanism=none"], "--compressors"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_is_written(compare, tmp_path, more, words):
+    assert words in compare("--compressors", "sstq", "--epsilon", 1, *more).refusal()
+    assert not (tmp_path / "out").exists()
