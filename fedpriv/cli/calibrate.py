@@ -27,7 +27,7 @@ def command(
     from fedpriv.runs.folder import RunFolder
 
     RunFolder(run_dir).read_summary()  # a mistyped path should not wait for the imports
-    from fedpriv.deploy.finished_run import deployed_task
+    from fedpriv.deploy.operator.finished_run import deployed_task
     from fedpriv.server.calibration.after_run import calibrate
 
     result = calibrate(

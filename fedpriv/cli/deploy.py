@@ -33,7 +33,7 @@ def init(
     """Write the keys, certificates, policies and Compose file."""
     from fedpriv.config import load_config, parse_overrides
     from fedpriv.deploy.layout import new_manifest
-    from fedpriv.deploy.setup import create
+    from fedpriv.deploy.operator.setup import create
 
     manifest = new_manifest(comma_list(nodes, str, "--nodes"), server, listen)
     config = load_config(source, parse_overrides(settings or ()))
@@ -107,8 +107,8 @@ def bundle(
     as_json: Json = False,
 ) -> None:
     """Move one node into a folder for its owner, who runs `fedpriv deploy up` on it."""
-    from fedpriv.deploy.bundle import hand_over_node
     from fedpriv.deploy.layout import Deployment
+    from fedpriv.deploy.operator.bundle import hand_over_node
 
     own = hand_over_node(Deployment.read(folder), node, out)
     result = {"folder": str(own.path), "node": node, "server": own.manifest.server}

@@ -19,28 +19,28 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 @app.command()
 def superlink(folder: Path, host: str = "0.0.0.0", port: int = LINK_PORT) -> None:
-    from fedpriv.deploy.superlink import run
+    from fedpriv.deploy.containers.superlink import run
 
     run(folder, host, port)
 
 
 @app.command()
 def server(folder: Path, out: Path, link: str = typer.Option()) -> None:
-    from fedpriv.deploy.server import serve
+    from fedpriv.deploy.containers.server import serve
 
     serve(ServerFolder(folder), out, link)
 
 
 @app.command()
 def node(folder: Path, link: str = typer.Option(), port: int = _RUNTIME_PORT) -> None:
-    from fedpriv.deploy.node import serve
+    from fedpriv.deploy.containers.node import serve
 
     serve(NodeFolder(folder), link, port)
 
 
 @app.command()
 def supernode(folder: Path, link: str = typer.Option(), port: int = _RUNTIME_PORT) -> None:
-    from fedpriv.deploy.supernode import run
+    from fedpriv.deploy.containers.supernode import run
 
     run(folder, link, port)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 
-from fedpriv.deploy.link import EMPTY_APP, Link
+from fedpriv.deploy.containers.link import EMPTY_APP, Link
 
 SHIPPED_CODE = b"""
 from pathlib import Path

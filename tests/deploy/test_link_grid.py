@@ -10,7 +10,7 @@ from flwr.proto.message_pb2 import PullObjectResponse
 from flwr.proto.runtime_pb2 import PullAppMessagesResponse
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
 
-from fedpriv.deploy import link_grid
+from fedpriv.deploy.containers import link_grid
 from fedpriv.runtime.pool_grid import server_identity
 
 IDS = {"honest": 10, "odd": 11}

@@ -10,9 +10,9 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from fedpriv.clients.budget import Budget
 from fedpriv.clients.ledger import Ledger, LedgerError
 from fedpriv.clients.policy import read_policy
-from fedpriv.deploy import executor, fleet, server
+from fedpriv.deploy.containers import executor, fleet, server
+from fedpriv.deploy.containers.node import build_app
 from fedpriv.deploy.layout import Deployment
-from fedpriv.deploy.node import build_app
 from fedpriv.errors import InputError
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runtime.pool_grid import server_identity

@@ -11,8 +11,8 @@ from fedpriv.clients.budget import Budget
 from fedpriv.clients.ledger import Ledger
 from fedpriv.clients.policy import read_policy
 from fedpriv.config import load_config
-from fedpriv.deploy import setup
 from fedpriv.deploy.layout import Deployment, new_manifest
+from fedpriv.deploy.operator import setup
 from fedpriv.deploy.party_data import read_clients, read_schema
 from fedpriv.deploy.rendering import compose_text
 

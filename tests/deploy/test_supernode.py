@@ -8,7 +8,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.supercore.inflatable.inflatable_object import get_object_tree
 from flwr.supercore.run import RunNotRunningException
 
-from fedpriv.deploy import supernode
+from fedpriv.deploy.containers import supernode
 from fedpriv.runtime.pool_grid import server_identity
 
 

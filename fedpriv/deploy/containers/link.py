@@ -22,8 +22,8 @@ from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedpriv.deploy.executor import heartbeats
-from fedpriv.deploy.link_grid import LinkGrid
+from fedpriv.deploy.containers.executor import heartbeats
+from fedpriv.deploy.containers.link_grid import LinkGrid
 from fedpriv.errors import FedprivError, InputError
 
 _START_SECONDS = 300

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from fedpriv import plugins
 from fedpriv.config import Config, load_config
-from fedpriv.deploy.fleet import Fleet
+from fedpriv.deploy.containers.fleet import Fleet
+from fedpriv.deploy.containers.link import Link
+from fedpriv.deploy.containers.link_grid import LinkGrid
+from fedpriv.deploy.containers.seats import Seats
 from fedpriv.deploy.keys import AUTHORITY_FILE
 from fedpriv.deploy.layout import ServerFolder
-from fedpriv.deploy.link import Link
-from fedpriv.deploy.link_grid import LinkGrid
 from fedpriv.deploy.party_data import read_held_out, read_schema
-from fedpriv.deploy.seats import Seats
 from fedpriv.errors import InputError, notice
 from fedpriv.files import read_bytes
 from fedpriv.learning.models import build_model

@@ -14,6 +14,7 @@ from fedpriv.config import BUILT_IN_DATA, Config
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.rows import CLIENTS
 from fedpriv.deploy import party_data
+from fedpriv.deploy.containers.server import deployable
 from fedpriv.deploy.keys import Authority, write_node_key
 from fedpriv.deploy.layout import (
     PROXY_PORT,
@@ -24,7 +25,6 @@ from fedpriv.deploy.layout import (
     require_empty,
 )
 from fedpriv.deploy.rendering import render, write_compose_files
-from fedpriv.deploy.server import deployable
 from fedpriv.errors import notice
 from fedpriv.files import write_atomically, write_failure
 from fedpriv.plan.frozen import Plan

@@ -12,8 +12,8 @@ from fedpriv.clients.app import build_client_app
 from fedpriv.clients.guarded import GuardedNode
 from fedpriv.clients.ledger import Ledger, LedgerError
 from fedpriv.clients.policy import read_policy
-from fedpriv.deploy import executor
-from fedpriv.deploy.census import add_census
+from fedpriv.deploy.containers import executor
+from fedpriv.deploy.containers.census import add_census
 from fedpriv.deploy.layout import NodeFolder
 from fedpriv.deploy.party_data import read_clients, read_schema
 from fedpriv.errors import describe, notice

@@ -4,9 +4,9 @@ import time
 from collections.abc import Mapping
 
 from fedpriv.data.partitions import Indices
-from fedpriv.deploy.census import take_census
-from fedpriv.deploy.link_grid import LinkGrid
-from fedpriv.deploy.seats import Seats
+from fedpriv.deploy.containers.census import take_census
+from fedpriv.deploy.containers.link_grid import LinkGrid
+from fedpriv.deploy.containers.seats import Seats
 from fedpriv.errors import notice
 from fedpriv.noise.sampling import Sampler
 from fedpriv.strategies.rounds import Cohorts

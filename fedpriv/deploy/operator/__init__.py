@@ -1,0 +1,1 @@
+"""What the operator of a study does on the server's host."""
