@@ -7,7 +7,7 @@ Every other module is private and may change.
 from typing import TYPE_CHECKING
 
 from fedpriv.api import load, run, run_flower
-from fedpriv.errors import FedprivError, InputError, PayloadError
+from fedpriv.errors import Diverged, FedprivError, InputError, PayloadError
 from fedpriv.lazy import on_first_use as _on_first_use
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Compressor",
+    "Diverged",
     "FedprivError",
     "Fit",
     "InputError",

@@ -1,11 +1,9 @@
 """The run folder: its public files, and the lock that keeps two runs from sharing it."""
 
-import fcntl
 import hashlib
 import json
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +17,7 @@ from fedpriv.files import (
     write_atomically,
     write_json,
 )
+from fedpriv.locks import held
 
 if TYPE_CHECKING:
     from torch import nn
@@ -65,27 +64,17 @@ class RunFolder:
                 "or give --out a new folder"
             )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Create the folder and hold it. The system lets go when the process ends, however."""
+    def locked(self) -> AbstractContextManager[None]:
+        """Create the folder and hold it."""
+        remedy = "Choose another --out"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
         except OSError as error:
-            raise InputError(
-                f"cannot create {self.path}: {error.strerror}. Choose another --out"
-            ) from None
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"another fedpriv process is using {self.path}: wait for it, or choose "
-                    "another folder"
-                ) from None
-            yield
-        finally:
-            os.close(descriptor)
+            raise InputError(f"cannot create {self.path}: {error.strerror}. {remedy}") from None
+        busy = f"another fedpriv process is using {self.path}"
+        return held(
+            self.path, busy=f"{busy}: wait for it, or choose another folder", missing=remedy
+        )
 
     def read_config(self) -> Config:
         if not self.config_file.exists():

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from unittest import mock
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -12,6 +11,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedpriv.runtime import patching
 from fedpriv.runtime.pool import Pool
 
 _RUN_ID = 1
@@ -20,8 +20,7 @@ _RUN_ID = 1
 @contextmanager
 def server_identity() -> Iterator[Context]:
     """Flower makes instructions only in a process that has a task's identity."""
-    identity = {"_task_id": 1, "_run_id": _RUN_ID, "_node_id": SUPERLINK_NODE_ID}
-    with mock.patch.multiple(TaskIdentity, **identity):  # type: ignore[call-overload]
+    with patching.attributes(TaskIdentity, _task_id=1, _run_id=_RUN_ID, _node_id=SUPERLINK_NODE_ID):
         yield Context(_RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), {})
 
 
