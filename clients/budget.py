@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from fedpriv.errors import FedprivError, InputError, PayloadError, describe, notice
 
 # Shares of a cap, such as three times 4/3, may add up to a rounding error more than the cap.
 _ROUNDING = 1 + 1e-12
 
-# ε, δ, reports sent, the plan last reserved, and how many of that plan's reports are left.
-Account = tuple[float, float, int, str, int]
-UNUSED: Account = (0.0, 0.0, 0, "", 0)
+Adjacency = Literal["replacement", "zero-out"]
 
 
 class Refusal(FedprivError):
@@ -26,12 +25,26 @@ def refuse(error: Exception) -> str:
 
 @dataclass(frozen=True)
 class Budget:
+    """A cost, a total or a cap. Its ε and δ mean something only together with their adjacency."""
+
     epsilon: float
     delta: float = 0.0
+    adjacency: Adjacency = "zero-out"
 
     def __post_init__(self) -> None:
         if not (self.epsilon >= 0 and self.delta >= 0):
             raise InputError(f"ε and δ must be 0 or more, but are {self.epsilon} and {self.delta}")
+
+    def under(self, adjacency: Adjacency) -> "Budget":
+        """The guarantee that this one implies. A replacement is two steps, by way of zero."""
+        if self.adjacency == adjacency or adjacency == "zero-out":
+            return Budget(self.epsilon, self.delta, adjacency)
+        delta = (1 + math.exp(min(self.epsilon, 700))) * self.delta
+        return Budget(2 * self.epsilon, min(delta, 1.0), adjacency)
+
+    def exceeds(self, cap: "Budget") -> bool:
+        spent = self.under(cap.adjacency)
+        return spent.epsilon > cap.epsilon * _ROUNDING or spent.delta > cap.delta * _ROUNDING
 
 
 @dataclass(frozen=True)
@@ -45,30 +58,64 @@ class Reservation:
     reports: int
 
 
+class Account(NamedTuple):
+    """A client's total under each adjacency, and what is left of the plan that it last reserved."""
+
+    epsilon: float = 0.0
+    delta: float = 0.0
+    replacement_epsilon: float = 0.0
+    replacement_delta: float = 0.0
+    reports: int = 0
+    plan: str = ""
+    prepaid: int = 0
+
+    def spent(self, adjacency: Adjacency) -> Budget:
+        if adjacency == "zero-out":
+            return Budget(self.epsilon, self.delta)
+        return Budget(self.replacement_epsilon, self.replacement_delta, adjacency)
+
+    def covers(self, reservation: Reservation | None) -> bool:
+        return reservation is not None and self.plan == reservation.plan and self.prepaid > 0
+
+    def check(self, cap: Budget) -> None:
+        spent = self.spent(cap.adjacency)
+        if spent.exceeds(cap):
+            raise Refusal(
+                f"a client would reach ε = {spent.epsilon:.6g} and δ = {spent.delta:.6g}, over the "
+                f"owner's cap of ε = {cap.epsilon:.6g} and δ = {cap.delta:.6g} "
+                f"({cap.adjacency} adjacency)"
+            )
+
+
+UNUSED = Account()
+
+
 def charged(
     account: Account, cost: Budget, cap: Budget, reservation: Reservation | None
 ) -> Account:
     """The account after one more report."""
-    covered = reservation is not None and account[3] == reservation.plan and account[4] > 0
-    # A covered report is free, but still meets a cap that the owner has lowered since.
-    after = paid(account, Budget(0.0), cap) if covered else paid(account, cost, cap, reservation)
-    epsilon, delta, reports, plan, prepaid = after
-    return epsilon, delta, reports + 1, plan, prepaid - (reservation is not None)
+    if account.covers(reservation):
+        account.check(cap)  # the report is free, but the owner may have lowered the cap since
+    else:
+        account = paid(account, cost, cap, reservation)
+    prepaid = account.prepaid - (reservation is not None)
+    return account._replace(reports=account.reports + 1, prepaid=prepaid)
 
 
 def paid(
     account: Account, cost: Budget, cap: Budget, reservation: Reservation | None = None
 ) -> Account:
-    epsilon, delta, reports, plan, prepaid = account
-    epsilon, delta = _add_up(epsilon, cost.epsilon), _add_up(delta, cost.delta)
-    if reservation is not None:
-        plan, prepaid = reservation.plan, reservation.reports
-    if epsilon > cap.epsilon * _ROUNDING or delta > cap.delta * _ROUNDING:
-        raise Refusal(
-            f"a client would reach ε = {epsilon:.6g} and δ = {delta:.6g}, over the owner's cap "
-            f"of ε = {cap.epsilon:.6g} and δ = {cap.delta:.6g}"
-        )
-    return epsilon, delta, reports, plan, prepaid
+    replacement = cost.under("replacement")
+    after = account._replace(
+        epsilon=_add_up(account.epsilon, cost.epsilon),
+        delta=_add_up(account.delta, cost.delta),
+        replacement_epsilon=_add_up(account.replacement_epsilon, replacement.epsilon),
+        replacement_delta=_add_up(account.replacement_delta, replacement.delta),
+    )
+    after.check(cap)
+    if reservation is None:
+        return after
+    return after._replace(plan=reservation.plan, prepaid=reservation.reports)
 
 
 def _add_up(spent: float, cost: float) -> float:

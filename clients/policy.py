@@ -3,22 +3,24 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedpriv import plugins
 from fedpriv.accounting.composition import composed_epsilon
-from fedpriv.clients.budget import Budget, Refusal, Reservation
+from fedpriv.clients.budget import Adjacency, Budget, Refusal, Reservation
 from fedpriv.compressors.protocol import Compressor
 from fedpriv.compressors.report_plan import plan_reports
 from fedpriv.errors import InputError, unknown
 from fedpriv.files import check_format, read_toml
 from fedpriv.plan.frozen import trust_of
-from fedpriv.wire import Terms, Trust
+from fedpriv.wire import Terms
 
 FORMAT = 1
 _MOST_PLANNED_REPORTS = 10**7
+
+_Trust = Literal["local", "shuffle", "distributed", "central", "none"]
 
 
 class Policy(BaseModel):
@@ -27,17 +29,35 @@ class Policy(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     format: int
-    trust: Trust = "local"
+    trust: _Trust | list[_Trust] = "local"
     epsilon: Annotated[float, Field(ge=0)]
     delta: Annotated[float, Field(ge=0, le=1)] = 0.0
+    adjacency: Adjacency | None = None
+    honest_nodes: Annotated[int, Field(ge=1)] = 1
     client_column: str
+    encoding: str | None = None
     mechanisms: list[str]
     models: list[str]
     options: dict[str, dict[str, Any]] = {}  # by model or custom mechanism
 
     @property
     def cap(self) -> Budget:
-        return Budget(self.epsilon, self.delta)
+        """Unless it says otherwise, a cap is of the adjacency of the trust models it allows."""
+        replaces = self.trusts <= {"local", "shuffle"}
+        adjacency = self.adjacency or ("replacement" if replaces else "zero-out")
+        return Budget(self.epsilon, self.delta, adjacency)
+
+    @property
+    def trusts(self) -> set[str]:
+        """Those named, and local DP. Whoever accepts no privacy accepts central DP too."""
+        named: set[str] = {self.trust} if isinstance(self.trust, str) else set(self.trust)
+        return named | {"local"} | ({"central"} if "none" in named else set())
+
+    def check_trust(self, trust: str, honest_nodes: int = 1) -> None:
+        if trust not in self.trusts:
+            raise Refusal(f"the owner has not agreed to {trust} trust")
+        if honest_nodes > self.honest_nodes:
+            raise Refusal(f"the owner allows at most honest_nodes = {self.honest_nodes}")
 
     def check(self, terms: Terms) -> None:
         """Refuse terms that the owner has not allowed. It imports and builds nothing."""
@@ -46,6 +66,7 @@ class Policy(BaseModel):
         allowed = encoding.mechanism in self.mechanisms
         if not allowed or encoding.trust != trust_of(encoding.mechanism):
             raise Refusal(f"the owner allows only the mechanisms {self.mechanisms}")
+        self.check_trust(encoding.trust)
         if training is None or training.model not in self.models:
             raise Refusal(f"the owner allows only the models {self.models}")
         # Options are arguments to the owner's code. A shipped mechanism is private with any.
@@ -69,13 +90,13 @@ def read_policy(path: Path) -> Policy:
             raise InputError(f"{path}: {unknown('key', key, Policy.model_fields)}") from None
         rule = "must be set" if first["type"] == "missing" else first["msg"]
         raise InputError(f"{path}: {key} {rule.replace('Input should', 'must')}") from None
-    weakest_first = ("local", "central", "none")
     for name in policy.mechanisms:
         try:
             trust = trust_of(name)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        if weakest_first.index(trust) > weakest_first.index(policy.trust):
+        added_by_nodes = trust == "central" and "distributed" in policy.trusts
+        if trust not in policy.trusts and not added_by_nodes:
             raise InputError(
                 f"{path}: under {name} the server sees sums without noise. Remove it, or accept "
                 f'that with trust = "{trust}"'
@@ -94,7 +115,7 @@ class Price:
 def local_price(terms: Terms, codec: Compressor) -> Price:
     """Read from the compressor that will run. The ε that the server claims plays no part."""
     planned, encoding = terms.guarantee, terms.encoding
-    each = Price(Budget(codec.epsilon, codec.delta))
+    each = Price(Budget(codec.epsilon, codec.delta, "replacement"))
     if planned is None or not planned.delta or not 1 < planned.reports <= _MOST_PLANNED_REPORTS:
         return each
     if codec.delta == 0:
@@ -112,7 +133,9 @@ def local_price(terms: Terms, codec: Compressor) -> Price:
         epsilon = plan.epsilon
     else:
         return each
-    return Price(Budget(epsilon, planned.delta), _reservation(terms, planned.reports))
+    return Price(
+        Budget(epsilon, planned.delta, "replacement"), _reservation(terms, planned.reports)
+    )
 
 
 def trusted_price(terms: Terms) -> Price:

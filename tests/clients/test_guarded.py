@@ -179,6 +179,6 @@ def test_a_mistake_in_a_policy_is_named(tmp_path, change, message):
         return tmp_path / "policy.toml"
 
     sound = {key: repr(value) for key, value in POLICY.items()} | {"epsilon": "4"}
-    assert read_policy(write(sound)).cap == Budget(4.0, 0.0)
+    assert read_policy(write(sound)).cap == Budget(4.0, 0.0, "replacement")
     with pytest.raises(InputError, match=message):
         read_policy(write(sound | change))

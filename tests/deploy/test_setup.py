@@ -48,7 +48,8 @@ def test_init_deals_out_the_clients_and_drops_the_seed(init, notices):
     ids = []
     for node in map(deployment.node, ("north", "south-2")):
         policy = read_policy(node.policy)
-        assert (policy.trust, policy.cap, policy.mechanisms) == ("local", Budget(8.0), ["sstq"])
+        assert (policy.trust, policy.mechanisms) == ("local", ["sstq"])
+        assert policy.cap == Budget(8.0, 0.0, "replacement")
         ids += read_clients(node, read_schema(node.schema).schema, policy.client_column)[1]
     assert len(ids) == len(set(ids)) == 400
     keys = secrets_in(deployment.path)

@@ -1,0 +1,304 @@
+"""A data owner's durable record of what each client has spent.
+
+The ledger adds ε and δ over all runs. A spend is on disk before its report is handed back, and a
+ledger that is missing or damaged is an error, never a fresh start.
+"""
+
+import json
+import secrets
+import sqlite3
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpriv.clients.budget import Account, Adjacency, Budget, Refusal, Reservation, charged, paid
+from fedpriv.clients.ledger import runs, tables
+from fedpriv.clients.ledger.file import LedgerError, LedgerFile
+from fedpriv.clients.ledger.runs import Run
+
+__all__ = ["Answered", "Ledger", "LedgerError", "Released", "Run", "Usage"]
+
+# A repeat of one of the latest requests gets its stored report; an older one is refused.
+_REPORTS_KEPT = 32
+
+Places = NDArray[np.int64]
+
+
+class Answered(Refusal):
+    """The request's name was used for other content, or its report is no longer kept."""
+
+
+class Released(NamedTuple):
+    payload: bytes
+    reports: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How many clients have spent, their reports in all, and the most that any has spent."""
+
+    clients: int
+    reports: int
+    most: Budget
+
+
+@dataclass(frozen=True)
+class _Charge:
+    cost: Budget
+    cap: Budget
+    reservation: Reservation | None
+    study: str
+    trust: str
+    reports: bool  # False for paying before any report
+    everyone: bool = False  # one client over the cap refuses all
+
+    def after(self, account: Account) -> Account:
+        return (charged if self.reports else paid)(account, self.cost, self.cap, self.reservation)
+
+    def affordable(self, accounts: Mapping[str, Account]) -> list[str]:
+        """The clients that stay within the cap. If none does, the least refusal is raised."""
+        refusals = {}
+        for account in set(accounts.values()):
+            try:
+                self.after(account)
+            except Refusal as refusal:
+                refusals[account] = refusal
+        able = [key for key, account in accounts.items() if account not in refusals]
+        if refusals and (self.everyone or not able):
+            raise refusals[min(refusals)]
+        return able
+
+    def write(self, database: sqlite3.Connection, before: Mapping[str, Account]) -> list[Account]:
+        after = {old: self.after(old) for old in set(before.values())}
+        tables.write_accounts(database, before, after)
+        price = (self.cost.epsilon, self.cost.delta)
+        due = {
+            old: (0.0, 0.0) if self.reports and old.covers(self.reservation) else price
+            for old in after
+        }
+        study = tables.study_number(database, self.study, self.trust, self.cost.adjacency)
+        spends = ((key, *due[old], self.reports) for key, old in before.items())
+        tables.write_spends(database, study, spends)
+        return list(after.values())
+
+
+class Ledger(LedgerFile):
+    """A SQLite file that threads and processes may share. Get one from `open` or `create`.
+
+    Except in `release`, a client that a cost would take over the cap is left out, which depends
+    on the ledger alone. If that leaves nobody, the call raises Refusal. `study` is the run's id.
+    """
+
+    def release(
+        self,
+        name: str,
+        fingerprint: bytes,
+        clients: Sequence[str],
+        produce: Callable[[], bytes],
+        *,
+        cost: Budget,
+        cap: Budget,
+        reservation: Reservation | None = None,
+        study: str = "",
+        trust: str = "",
+    ) -> bytes:
+        """Charge every client `cost`, or none, and only then return the report of `produce`.
+
+        `name` identifies the request, such as by run and round, and `fingerprint` its content.
+        A repeat gets the stored report for free, and other content under that name a refusal.
+        """
+        charge = _Charge(cost, cap, reservation, study, trust, reports=True, everyone=True)
+        return self._record(name, fingerprint, _keys(clients), lambda _: produce(), charge).payload
+
+    def release_some(
+        self,
+        name: str,
+        fingerprint: bytes,
+        clients: Sequence[str],
+        produce: Callable[[Places], bytes],
+        *,
+        cost: Budget,
+        cap: Budget,
+        reservation: Reservation | None = None,
+        study: str = "",
+        trust: str = "",
+    ) -> Released:
+        """As `release`, for those with budget left. `produce` gets their places in `clients`."""
+        charge = _Charge(cost, cap, reservation, study, trust, reports=True)
+        return self._record(name, fingerprint, _keys(clients), produce, charge)
+
+    def reserve(
+        self,
+        name: str,
+        fingerprint: bytes,
+        clients: Sequence[str],
+        *,
+        cost: Budget,
+        cap: Budget,
+        reservation: Reservation,
+        study: str = "",
+        trust: str = "",
+    ) -> None:
+        """Pay for a plan before any report, once, also for clients that it never picks."""
+        charge = _Charge(cost, cap, reservation, study, trust, reports=False)
+        self._record(name, fingerprint, _keys(clients), lambda _: b"", charge)
+
+    def _record(
+        self,
+        name: str,
+        fingerprint: bytes,
+        keys: list[str],
+        produce: Callable[[Places], bytes],
+        charge: _Charge,
+    ) -> Released:
+        # The first pass refuses before any data is touched. The second sees a rival's spends.
+        with self._writing(charge.cap.adjacency) as database:
+            if stored := _stored(database, name, fingerprint, len(keys)):
+                return stored
+            able = charge.affordable(tables.read_accounts(database, keys))
+        report = produce(np.flatnonzero(_among(keys, able)))
+        with self._writing() as database:
+            if stored := _stored(database, name, fingerprint, len(keys)):
+                return stored
+            charge.write(database, tables.read_accounts(database, able))
+            row = database.execute(
+                "INSERT INTO releases VALUES (?, ?, ?, ?)", (name, fingerprint, report, len(able))
+            ).lastrowid
+            database.execute(
+                "UPDATE releases SET report = NULL WHERE rowid = ? - ? AND length(report) > 0",
+                (row, _REPORTS_KEPT),
+            )
+        return Released(report, len(able))
+
+    def join_run(
+        self,
+        study: str,
+        fingerprint: bytes,
+        clients: Sequence[str],
+        *,
+        price: Callable[[int], Budget],
+        cap: Budget,
+        rounds: int,
+        trust: str,
+    ) -> Places:
+        """Pay once for a whole run, and store a new secret key for it. Returns who takes part.
+
+        `price` gives the cost for a number of members, and `fingerprint` must cover the plan and
+        the list of clients. Joining again is free. Joining a new run ends every earlier one.
+        """
+        run = tables.key_of(study)
+        with self._writing(cap.adjacency) as database:
+            if record := runs.read(database, run):
+                if record.fingerprint != fingerprint:
+                    raise Answered("this run's terms, or this node's clients, have changed")
+                return record.places
+            keys = _keys(clients)
+            accounts = tables.read_accounts(database, keys)
+            while True:  # fewer members may each cost more
+                charge = _Charge(price(len(accounts)), cap, None, study, trust, reports=False)
+                able = charge.affordable(accounts)
+                if len(able) == len(accounts):
+                    break
+                accounts = {key: accounts[key] for key in able}
+            most = json.dumps([*map(max, zip(*charge.write(database, accounts), strict=True))])
+            members = np.packbits(_among(keys, able)).tobytes()
+            record = runs.Record(run, fingerprint, rounds, most, members, secrets.token_bytes(32))
+            runs.end_all(database)
+            runs.write(database, record)
+        return record.places
+
+    def answer_round(
+        self, study: str, round: int, asked: bytes, produce: Callable[[Run], bytes], *, cap: Budget
+    ) -> bytes:
+        """A joined run's one answer to a round, on disk before it is returned.
+
+        Rounds rise, and may be skipped. A repeat of the last one with the same `asked` gets the
+        stored answer. The run's key is deleted with its last round.
+        """
+        run = tables.key_of(study)
+        with self._writing() as database:
+            record, stored = _turn(database, run, round, asked)
+        if stored is not None:
+            return stored
+        record.largest_account.check(cap)  # the owner may have lowered the cap since
+        assert record.key is not None
+        answer = produce(Run(record.key, record.places))
+        with self._writing() as database:
+            record, stored = _turn(database, run, round, asked)
+            if stored is not None:
+                return stored
+            key = record.key if round < record.rounds else None
+            runs.write(database, record._replace(round=round, asked=asked, key=key), answer)
+        return answer
+
+    def end_runs(self) -> None:
+        """Delete the secrets of every run that was joined. None of them is answered again."""
+        with self._writing() as database:
+            runs.end_all(database)
+
+    def name_study(self, study: str, title: str) -> None:
+        """Give the run's spends a title for people to read, unless they have one."""
+        with self._writing() as database:
+            database.execute(
+                "UPDATE studies SET title = ? WHERE run = ? AND title IS NULL",
+                (title, tables.key_of(study)),
+            )
+
+    def spent(self, client: str, adjacency: Adjacency = "zero-out") -> Budget:
+        with self.reading() as database:
+            (account,) = tables.read_accounts(database, [tables.key_of(client)]).values()
+        return account.spent(adjacency)
+
+    def usage(self, adjacency: Adjacency = "zero-out") -> Usage:
+        with self.reading() as database:
+            clients, reports, *most = database.execute(
+                "SELECT count(*), sum(reports), max(epsilon), max(delta), "
+                "max(replacement_epsilon), max(replacement_delta) FROM clients"
+            ).fetchone()
+        largest = Account(*most) if clients else Account()
+        return Usage(clients, reports or 0, largest.spent(adjacency))
+
+
+def _keys(clients: Sequence[str]) -> list[str]:
+    if len(set(clients)) != len(clients):
+        raise Refusal("the request names a client twice")
+    return [tables.key_of(client) for client in clients]
+
+
+def _among(keys: list[str], chosen: list[str]) -> NDArray[np.bool_]:
+    return np.fromiter(map(set(chosen).__contains__, keys), bool, len(keys))
+
+
+def _stored(
+    database: sqlite3.Connection, name: str, fingerprint: bytes, asked: int
+) -> Released | None:
+    row = database.execute(
+        "SELECT fingerprint, report, reports FROM releases WHERE name = ?", (name,)
+    ).fetchone()
+    if row is None:
+        return None
+    if row[0] != fingerprint or row[1] is None:
+        raise Answered("this round was answered before")
+    return Released(bytes(row[1]), asked if row[2] is None else row[2])  # version 1 left nobody out
+
+
+def _turn(
+    database: sqlite3.Connection, run: str, round: int, asked: bytes
+) -> tuple[runs.Record, bytes | None]:
+    """The run's record, and the stored answer if this is a repeat. Refuses a round out of turn."""
+    record = runs.read(database, run)
+    if record is None:
+        raise Refusal("this node has not joined the run")
+    repeat = (round, asked) == (record.round, record.asked)
+    if repeat and (stored := runs.last_answer(database, run)) is not None:
+        return record, stored
+    if round <= record.round:
+        raise Answered("this round, or a later one, was answered before")
+    if round > record.rounds:
+        raise Refusal(f"the run was paid for {record.rounds} rounds, and no more")
+    if record.key is None:
+        raise Refusal("this run has ended at this node")
+    return record, None

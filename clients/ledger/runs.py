@@ -1,0 +1,68 @@
+"""The record of a run in which the node keeps a secret: its key, and its last answer."""
+
+import json
+import sqlite3
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpriv.clients.budget import Account
+from fedpriv.clients.ledger import tables
+
+
+@dataclass(frozen=True)
+class Run:
+    """`members` are the places, rising, of the clients that paid. They alone may take part."""
+
+    key: bytes = field(repr=False)
+    members: NDArray[np.int64]
+
+
+class Record(NamedTuple):
+    run: str
+    fingerprint: bytes
+    rounds: int
+    most: str  # the largest totals among the members, as JSON
+    members: bytes  # a bit for each client
+    key: bytes | None  # None once the run has ended
+    round: int = 0  # the last that was answered
+    asked: bytes = b""
+
+    @property
+    def places(self) -> NDArray[np.int64]:
+        return np.flatnonzero(np.unpackbits(np.frombuffer(self.members, np.uint8)))
+
+    @property
+    def largest_account(self) -> Account:
+        return Account(*json.loads(self.most))
+
+
+_COLUMNS = ", ".join(Record._fields)
+
+
+def read(database: sqlite3.Connection, run: str) -> Record | None:
+    query = f"SELECT {_COLUMNS}, checksum FROM runs WHERE run = ?"
+    row = database.execute(query, (run,)).fetchone()
+    if row is not None and row[-1] != tables.checksum(*row[:-1]):
+        raise sqlite3.DatabaseError("a run's record fails its checksum")
+    return None if row is None else Record(*row[:-1])
+
+
+def last_answer(database: sqlite3.Connection, run: str) -> bytes | None:
+    (answer,) = database.execute("SELECT answer FROM runs WHERE run = ?", (run,)).fetchone()
+    return None if answer is None else bytes(answer)
+
+
+def write(database: sqlite3.Connection, record: Record, answer: bytes | None = None) -> None:
+    row = (*record, tables.checksum(*record), answer)
+    database.execute(f"REPLACE INTO runs VALUES ({', '.join('?' * len(row))})", row)
+
+
+def end_all(database: sqlite3.Connection) -> None:
+    """Delete every key and stored answer. The records stay, so that no run begins twice."""
+    query = "SELECT run FROM runs WHERE key IS NOT NULL OR answer IS NOT NULL"
+    for (run,) in database.execute(query).fetchall():
+        if record := read(database, run):
+            write(database, record._replace(key=None))

@@ -1,0 +1,180 @@
+"""The ledger's tables: their layout, their checksums, and the step from version 1."""
+
+import hashlib
+import json
+import secrets
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from fedpriv.clients.budget import UNUSED, Account, Adjacency, Budget
+
+FORMAT = 2
+_MODULUS = 2**62
+
+_FIRST_LAYOUT = [
+    ("table", "clients"),
+    ("table", "releases"),
+    ("table", "seal"),
+    ("index", "sqlite_autoindex_releases_1"),
+]
+_KEPT_TABLES = """
+CREATE TABLE releases (name TEXT NOT NULL UNIQUE, fingerprint BLOB NOT NULL, report BLOB);
+CREATE TABLE seal (checksum INTEGER NOT NULL);
+INSERT INTO seal VALUES (0)
+"""
+# `clients` holds the totals that caps are checked against. `spends` says where they came from.
+_NEW_TABLES = f"""
+PRAGMA user_version = {FORMAT};
+ALTER TABLE releases ADD COLUMN reports INTEGER;
+CREATE TABLE identity (id TEXT NOT NULL, migrated INTEGER NOT NULL, carried_to TEXT);
+CREATE TABLE clients (
+    id TEXT PRIMARY KEY, epsilon REAL NOT NULL, delta REAL NOT NULL,
+    replacement_epsilon REAL NOT NULL, replacement_delta REAL NOT NULL, reports INTEGER NOT NULL,
+    plan TEXT NOT NULL, prepaid INTEGER NOT NULL, checksum INTEGER NOT NULL
+) WITHOUT ROWID;
+CREATE TABLE studies (
+    number INTEGER PRIMARY KEY, run TEXT NOT NULL, trust TEXT NOT NULL, adjacency TEXT NOT NULL,
+    title TEXT, UNIQUE (run, trust, adjacency)
+);
+CREATE TABLE spends (
+    study INTEGER NOT NULL, client TEXT NOT NULL, epsilon REAL NOT NULL, delta REAL NOT NULL,
+    reports INTEGER NOT NULL, first INTEGER, last INTEGER, PRIMARY KEY (study, client)
+) WITHOUT ROWID;
+CREATE TABLE runs (
+    run TEXT PRIMARY KEY, fingerprint BLOB NOT NULL, rounds INTEGER NOT NULL, most TEXT NOT NULL,
+    members BLOB NOT NULL, key BLOB, round INTEGER NOT NULL, asked BLOB NOT NULL,
+    checksum INTEGER NOT NULL, answer BLOB
+)
+"""
+
+
+def create(database: sqlite3.Connection) -> None:
+    _execute(database, _KEPT_TABLES)
+    _add_tables(database, migrated=False)
+
+
+def _add_tables(database: sqlite3.Connection, migrated: bool) -> None:
+    _execute(database, _NEW_TABLES)
+    database.execute("INSERT INTO identity VALUES (?, ?, NULL)", (secrets.token_hex(8), migrated))
+
+
+def _execute(database: sqlite3.Connection, script: str) -> None:
+    """`executescript` would commit the open transaction first."""
+    for statement in script.split(";"):
+        database.execute(statement)
+
+
+def verify(database: sqlite3.Connection, version: int) -> None:
+    if database.execute("PRAGMA quick_check").fetchall() != [("ok",)]:
+        raise sqlite3.DatabaseError("its pages are inconsistent")
+    if _layout(database) != (_FIRST_LAYOUT if version == 1 else _proper_layout()):
+        raise sqlite3.DatabaseError("its tables were altered")
+    total = sum(row[-1] for row in _checked(database.execute("SELECT * FROM clients")))
+    if database.execute("SELECT checksum FROM seal").fetchall() != [(total % _MODULUS,)]:
+        raise sqlite3.DatabaseError("entries are missing")
+    if version > 1 and database.execute("SELECT count(*) FROM identity").fetchone() != (1,):
+        raise sqlite3.DatabaseError("it has no id")
+
+
+def _layout(database: sqlite3.Connection) -> list[tuple[str, str]]:
+    """Names only, which is enough to show up a trigger or a view that would undo spends."""
+    return database.execute("SELECT type, name FROM sqlite_master ORDER BY name").fetchall()
+
+
+def _proper_layout() -> list[tuple[str, str]]:
+    with closing(sqlite3.connect(":memory:")) as database:
+        create(database)
+        return _layout(database)
+
+
+def migrate(database: sqlite3.Connection, mods_adjacency: Adjacency) -> None:
+    """Version 1 kept one total for each client, with no date, study or adjacency.
+
+    A client that never reserved a plan spent under local trust alone. So did every client of a
+    node that joined no central run. A mod's ledger does not show which plans were central.
+    """
+    verify(database, 1)
+    names = [name for (name,) in database.execute("SELECT name FROM releases")]
+    planned: Adjacency = "replacement"
+    if any(name.endswith('"joined"]') for name in names):
+        planned = "zero-out"
+    elif any(name.count('"') > 2 for name in names):  # a mod names the client beside the run
+        planned = mods_adjacency
+    old = database.execute("SELECT id, epsilon, delta, reports, plan, prepaid FROM clients")
+    groups: dict[tuple[Any, ...], list[str]] = {}
+    for row in old.fetchall():
+        groups.setdefault(row[1:], []).append(row[0])
+    _execute(database, "DROP TABLE clients; UPDATE seal SET checksum = 0")
+    _add_tables(database, migrated=True)
+    for (epsilon, delta, reports, plan, prepaid), keys in groups.items():
+        spent = Budget(epsilon, delta, planned if plan else "replacement")
+        replaced = spent.under("replacement")
+        account = Account(epsilon, delta, replaced.epsilon, replaced.delta, reports, plan, prepaid)
+        write_accounts(database, dict.fromkeys(keys, UNUSED), {UNUSED: account})
+        study = study_number(database, "", "", spent.adjacency)
+        rows = ((study, key, epsilon, delta, reports) for key in keys)
+        database.executemany("INSERT INTO spends VALUES (?, ?, ?, ?, ?, NULL, NULL)", rows)
+
+
+def checksum(*values: object) -> int:
+    digest = hashlib.blake2b(repr(values).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) % _MODULUS
+
+
+def _checked(rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+    """SQLite notices broken structure but not a changed value, so each row has a checksum."""
+    for row in rows:
+        if row[-1] != checksum(row[0], row[1:-1]):
+            raise sqlite3.DatabaseError("an entry fails its checksum")
+        yield row
+
+
+def key_of(client: str) -> str:
+    """Plain ASCII for any id: SQLite would cut one at a NUL, and then never find its entry."""
+    return client.encode("unicode_escape").decode()
+
+
+def read_accounts(database: sqlite3.Connection, keys: Sequence[str]) -> dict[str, Account]:
+    rows = database.execute(
+        "SELECT * FROM clients WHERE id IN (SELECT value FROM json_each(?))", (json.dumps(keys),)
+    )
+    found = {row[0]: Account(*row[1:-1]) for row in _checked(rows)}
+    return {key: found.get(key, UNUSED) for key in keys}
+
+
+def write_accounts(
+    database: sqlite3.Connection, before: Mapping[str, Account], after: Mapping[Account, Account]
+) -> None:
+    (seal,) = database.execute("SELECT checksum FROM seal").fetchone()
+    rows = []
+    for key, old in before.items():
+        new = checksum(key, tuple(after[old]))
+        seal += new - (0 if old is UNUSED else checksum(key, tuple(old)))
+        rows.append((key, *after[old], new))
+    database.executemany("REPLACE INTO clients VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", sorted(rows))
+    database.execute("UPDATE seal SET checksum = ?", (seal % _MODULUS,))
+
+
+def study_number(database: sqlite3.Connection, run: str, trust: str, adjacency: str) -> int:
+    study = (key_of(run), trust, adjacency)
+    database.execute(
+        "INSERT OR IGNORE INTO studies (run, trust, adjacency) VALUES (?, ?, ?)", study
+    )
+    query = "SELECT number FROM studies WHERE run = ? AND trust = ? AND adjacency = ?"
+    return int(database.execute(query, study).fetchone()[0])
+
+
+def write_spends(
+    database: sqlite3.Connection, study: int, spends: Iterable[tuple[str, float, float, int]]
+) -> None:
+    """Add (client, ε, δ, reports) to each client's one row for the study."""
+    now = int(time.time())
+    database.executemany(
+        "INSERT INTO spends VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (study, client) DO UPDATE SET "
+        "epsilon = epsilon + excluded.epsilon, delta = delta + excluded.delta, "
+        "reports = reports + excluded.reports, last = excluded.last",
+        ((study, *spend, now, now) for spend in sorted(spends)),
+    )
