@@ -97,3 +97,29 @@ def orders(examples):
         return folder / "config.toml"
 
     return write
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A copy of what release 0.1.0 stored, as it lay on a user's disk, but without keys."""
+    root = shutil.copytree(Path(__file__).parent / "released/0.1.0", tmp_path / "released")
+    for path in (*root.rglob("*.toml"), root / "sweep/sweep.json"):
+        path.write_text(path.read_text("utf-8").replace("@FOLDER@", str(root)), "utf-8")
+    layout = json.loads((root / "expected/layout.json").read_text())
+    for name in layout["folders"]:
+        (root / name).mkdir(parents=True, exist_ok=True)
+    for name, mode in layout["modes"].items():
+        if name not in layout["keys"]:
+            (root / name).chmod(int(mode, 8))
+    return root
+
+
+@pytest.fixture
+def released_deployment(released, cli, tmp_path):
+    """A function from "local" or "central" to a 0.1.0 deployment's folder, with new keys."""
+    donor = tmp_path / "donor"
+    made = cli("deploy", "init", released / "sweep.toml", "--out", donor, "--nodes", "a,b")
+    assert made.status == 0, made.err
+    for name in json.loads((released / "expected/layout.json").read_text())["keys"]:
+        shutil.copy(donor.joinpath(*Path(name).parts[1:]), released / name)
+    return lambda trust: released / f"deployment-{trust}"

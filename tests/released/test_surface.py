@@ -1,0 +1,65 @@
+"""Every public name, argument, default, flag and config key of release 0.1.0 remains."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+RELEASED = json.loads((HERE / "0.1.0/expected/surface.json").read_text("utf-8"))
+BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+@pytest.fixture(scope="module")
+def today():
+    return runpy.run_path(HERE / "surface.py")["surface"]()
+
+
+def assert_takes_the_same_calls(old, new):
+    """A parameter may be added, and one that was required may get a default."""
+    by_name = {parameter["name"]: parameter for parameter in new}
+    for place, parameter in enumerate(old):
+        now = by_name.pop(parameter["name"])
+        assert parameter.items() <= now.items()
+        assert parameter["kind"] not in BY_POSITION or new[place] is now
+    assert all("default" in added or "VAR" in added["kind"] for added in by_name.values())
+
+
+@pytest.mark.parametrize("name", RELEASED["python"])
+def test_a_python_name_remains(today, name):
+    old, new = RELEASED["python"][name], today["python"][name]
+    if "call" in old:
+        assert_takes_the_same_calls(old["call"], new["call"])
+        return
+    assert set(old["bases"]) <= set(new["bases"])
+    assert set(old["members"]) <= set(new["members"])
+    for method, parameters in old["methods"].items():
+        assert_takes_the_same_calls(parameters, new["methods"][method])
+
+
+def test_a_compressor_needs_no_new_member(today):
+    name = "fedpriv.Compressor"
+    assert today["python"][name]["members"] == RELEASED["python"][name]["members"]
+
+
+def assert_means_the_same(old, new):
+    if old["required"]:
+        old, new = ({**facts, "required": None, "default": None} for facts in (old, new))
+    assert old == new
+
+
+@pytest.mark.parametrize("name", RELEASED["commands"])
+def test_a_command_remains(today, name):
+    old, new = RELEASED["commands"][name], today["commands"][name]
+    for place, argument in enumerate(old["arguments"]):
+        assert_means_the_same(argument, new["arguments"][place])
+    for flag, option in old["options"].items():
+        assert_means_the_same(option, new["options"][flag])
+    added = [facts for flag, facts in new["options"].items() if flag not in old["options"]]
+    assert not any(facts["required"] for facts in added + new["arguments"][len(old["arguments"]) :])
+
+
+def test_config_keys_defaults_and_presets_remain(today):
+    assert {key: today["config"][key] for key in RELEASED["config"]} == RELEASED["config"]
+    assert set(RELEASED["presets"]) <= set(today["presets"])
