@@ -1,6 +1,11 @@
-"""Mechanisms that send d floats. Their guarantees are proved for real arithmetic only."""
+"""Mechanisms that send d floats.
+
+A report stays in float64 until it is rounded to a public grid: see `fedpriv.numerics.rounding`.
+At every ε its values are fewer than 2²⁴ steps from zero, so the float32 on the wire is exact.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,10 +17,12 @@ from fedpriv.compressors import packing
 from fedpriv.compressors.channels import Floats
 from fedpriv.compressors.protocol import checked_rows
 from fedpriv.errors import InputError
-from fedpriv.numerics.clipping import clip_row
+from fedpriv.numerics.clipping import clip_row, clip_rows
 from fedpriv.numerics.jit import Array, kernel
+from fedpriv.numerics.rounding import grid_step, to_grid
 
 _DEVIATIONS = 40.0  # no normal draw is ever this far out
+_CACHED_VALUES = 2**14
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class _Floats:
     scale: float
     options: dict[str, Any] = field(default_factory=dict, kw_only=True)
     gain = 1.0
+    continuous = True
 
     @property
     def bits(self) -> int:
@@ -36,8 +44,23 @@ class _Floats:
     def for_round(self, round_number: int) -> Self:
         return self
 
+    def decode(self, payload: bytes, n: int) -> Array:
+        """A row for each report."""
+        return packing.unpack_floats(payload, n, self.dim, 1 + _DEVIATIONS * self.scale)
+
     def decode_sum(self, payload: bytes, n: int) -> Floats:
-        return packing.sum_floats(payload, n, self.dim, 1 + _DEVIATIONS * self.scale)
+        return np.asarray(self.decode(payload, n).sum(axis=0, dtype=np.float64))
+
+    def _release(
+        self, n: int, noisy: Callable[[slice, Floats], Floats], rng: np.random.Generator
+    ) -> bytes:
+        """`noisy` makes some rows' reports from a standard normal vector for each."""
+        reports = np.empty((n, self.dim), np.float32)
+        step, size = grid_step(self.scale), max(1, _CACHED_VALUES // self.dim)
+        for start in range(0, n, size):
+            span = slice(start, start + size)
+            reports[span] = to_grid(noisy(span, rng.standard_normal(reports[span].shape)), step)
+        return packing.pack_floats(reports)
 
 
 @dataclass(frozen=True)
@@ -50,13 +73,11 @@ class LocalGaussian(_Floats):
 
     def encode(self, x: Array, rng: np.random.Generator) -> bytes:
         rows = checked_rows(x, self.dim)
-        reports = np.empty(rows.shape, np.float32)
-        # Drawn in float64: NumPy's float32 normals have a coarse grid, and thinner tails.
-        noise, clipped = np.empty(self.dim), np.empty(self.dim)
-        for row, report in zip(rows, reports, strict=True):
-            clip_row(row, 1.0, clipped)
-            report[:] = clipped + self.scale * rng.standard_normal(out=noise)
-        return packing.pack_floats(reports)
+
+        def noisy(span: slice, normals: Floats) -> Floats:
+            return np.asarray(clip_rows(rows[span].astype(float)) + self.scale * normals)
+
+        return self._release(len(rows), noisy, rng)
 
 
 def gaussian_local(dim: int, epsilon: float, delta: float) -> LocalGaussian:
@@ -88,9 +109,12 @@ class PrivUnit(_Floats):
         above = -ndtri((1 - quantile) * ndtr(-self.threshold))
         # `<=` rounds the rare side's chance up, which is the private direction.
         along = np.where(side <= self.chance_below, below, above)
-        reports = rng.standard_normal(rows.shape, np.float32)
-        _tilt(rows, along, flips, self.scale, reports)
-        return packing.pack_floats(reports)
+
+        def noisy(span: slice, normals: Floats) -> Floats:
+            _tilt(rows[span], along[span], flips[span], self.scale, normals)
+            return normals
+
+        return self._release(len(rows), noisy, rng)
 
 
 def privunit(dim: int, epsilon: float) -> PrivUnit:
@@ -110,7 +134,7 @@ def privunit(dim: int, epsilon: float) -> PrivUnit:
 
 
 @kernel
-def _tilt(rows: Array, along: Floats, flips: Floats, scale: float, reports: Array) -> None:
+def _tilt(rows: Array, along: Floats, flips: Floats, scale: float, reports: Floats) -> None:
     """Replace each normal vector's part along its row's direction, and scale it."""
     clipped = np.empty(rows.shape[1])
     for row in range(len(rows)):

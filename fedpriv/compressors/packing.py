@@ -59,13 +59,13 @@ def pack_floats(values: NDArray[Any]) -> bytes:
     return values.astype("<f4", copy=False).tobytes()
 
 
-def sum_floats(payload: bytes, count: int, dim: int, largest: float) -> NDArray[np.float64]:
-    """The sum of `count` float32 vectors, none of whose values can honestly exceed `largest`."""
+def unpack_floats(payload: bytes, count: int, dim: int, largest: float) -> NDArray[np.float32]:
+    """`count` float32 vectors, none of whose values can honestly exceed `largest`."""
     check_length(payload, count, 32 * dim)
     values = np.frombuffer(payload, "<f4").reshape(count, dim)
     if count and not -largest <= values.min() <= values.max() <= largest:
         raise PayloadError("a report holds a NaN, an infinity or a value that no client sends")
-    return np.asarray(values.sum(axis=0, dtype=np.float64))
+    return values
 
 
 def _bits(payload: bytes, count: int, width: int) -> NDArray[np.uint8]:

@@ -18,7 +18,8 @@ class Compressor(Protocol):
 
     A payload is reports back to back, highest bit first, with zeros to fill the last byte. A
     compressor with finitely many outputs may also have `weights`: an integer table whose rows are
-    the distributions from which it draws, which the audit reads.
+    the distributions from which it draws, which the audit reads. One that draws continuous noise
+    has `continuous = True`, and the run's statement then has a caveat about floating point.
     """
 
     @property

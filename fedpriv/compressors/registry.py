@@ -22,6 +22,7 @@ _BUILDERS = {
     "gaussian-local": ("continuous", "gaussian_local"),
 }
 LOCAL_MECHANISMS = tuple(_BUILDERS)
+_GAUSSIAN = ("gaussian-local",)
 
 MIN_EPSILON = 1e-6
 MAX_EPSILON = 1e6
@@ -30,6 +31,19 @@ _COMMON = ("dim", "epsilon", "seed", "delta")
 
 def is_local(name: str) -> bool:
     return name in _BUILDERS or plugins.is_reference(name)
+
+
+def needs_delta(name: str) -> bool:
+    """Whether it cannot be made with δ = 0."""
+    return name in _GAUSSIAN
+
+
+def composes_as_gaussian(name: str) -> bool:
+    """Whether k of its reports cost as much as one with 1/√k of the noise.
+
+    It is no attribute of the compressor, since a user's class could claim that.
+    """
+    return name in _GAUSSIAN
 
 
 def make_compressor(

@@ -13,6 +13,7 @@ from fedpriv.compressors.registry import (
     LOCAL_MECHANISMS,
     MAX_EPSILON,
     MIN_EPSILON,
+    composes_as_gaussian,
     make_compressor,
     used_options,
 )
@@ -86,7 +87,7 @@ def plan_reports(
     make = partial(make_compressor, mechanism, dim=dim, **chosen)
 
     delta_share = even_share(delta, count)
-    composition: Composition = "gaussian" if mechanism == "gaussian-local" else "basic"
+    composition: Composition = "gaussian" if composes_as_gaussian(mechanism) else "basic"
     if make(epsilon=share, delta=delta_share).delta == 0:
         delta_share = 0.0
         if composed_epsilon(share, count, delta) * _WORTH_A_DELTA < count * share:

@@ -11,7 +11,12 @@ import numpy as np
 from fedpriv.compressors import packing
 from fedpriv.compressors.custom import probe
 from fedpriv.compressors.protocol import Analysed, Compressor, one_of
-from fedpriv.compressors.registry import LOCAL_MECHANISMS, make_compressor, takes_option
+from fedpriv.compressors.registry import (
+    LOCAL_MECHANISMS,
+    make_compressor,
+    needs_delta,
+    takes_option,
+)
 from fedpriv.config import Source
 from fedpriv.errors import InputError, notice
 from fedpriv.experiments.compare.inputs import INPUTS
@@ -83,8 +88,8 @@ class Measurement:
 
 
 def delta_for(compressor: str, delta: float | None) -> float:
-    if delta is None and compressor == "gaussian-local":
-        notice(f"gaussian-local needs a δ, and gets {DEFAULT_DELTA:g} a report: --delta sets it")
+    if delta is None and needs_delta(compressor):
+        notice(f"{compressor} needs a δ, and gets {DEFAULT_DELTA:g} a report: --delta sets it")
         return DEFAULT_DELTA
     return delta or 0.0
 
