@@ -44,7 +44,8 @@ def drawn_ihm(problem: Problem, seed: int) -> Floats:
     """IHM as published, and as fast as we can make it: S is drawn in blocks, by a quick PRNG."""
     settings, key = solvers.Settings(EPSILON, DELTA, pooled=False), Key.from_seed(seed)
     rng, features = np.random.Generator(np.random.SFC64(seed)), problem.features
-    ridge, size = solvers.ihm_ridge(features.T @ features, settings, key)
+    ridge, noise = solvers.ihm_ridge(features.T @ features, settings, key)
+    size = noise.sketch_size
 
     def sketches() -> Iterator[Floats]:
         for _ in range(settings.step_count):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedpriv.errors import InputError, describe
+from fedpriv.numerics import rounding
 from fedpriv.numerics.randomness import Key
 from fedpriv.regression import mixing
 from fedpriv.regression.problem import Problem, local_map
@@ -61,6 +62,7 @@ def row_privacy(settings: Settings, *, seeded: bool) -> dict[str, Any]:
         "delta": float(settings.delta),
         "seeded": seeded,
         "statement": f"{statement} {SEEDED}" if seeded else statement,
+        "caveats": [rounding.CAVEAT, *[SEEDED] * seeded],
     }
 
 

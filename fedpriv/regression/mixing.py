@@ -2,7 +2,8 @@
 
 Guarantee: (ε, δ)-DP when one row is replaced by zeros, for real arithmetic. Cost: two Hadamard
 transforms of each column and one Gram matrix a sketch, or one Gram matrix in all with all rows.
-Paper: "The Fast Mixing Mechanism for Differential Privacy" (arXiv 2605.30600).
+Paper: "The Fast Mixing Mechanism for Differential Privacy" (arXiv 2605.30600). Every noisy value
+is rounded to a grid that the data cannot move (Mironov 2012; see `numerics.rounding`).
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 from fedpriv.accounting.mixing import mixing_gamma
 from fedpriv.numerics.hadamard import next_power_of_two
 from fedpriv.numerics.randomness import Key
+from fedpriv.numerics.rounding import grid_step, to_grid
 from fedpriv.regression.problem import Floats, Map, Problem, gram
 from fedpriv.regression.transform import Summary, Transform, summarise
 
@@ -65,9 +67,18 @@ class Sketch:
     eigenvalue_bound: float  # λ̃
 
 
-def shifted_laplace(noise: MixingNoise, rng: np.random.Generator) -> float:
-    """ω·(τ − Lap): enough noise for sensitivity 1, and almost never negative."""
-    return noise.laplace_scale * (noise.margin - rng.laplace())
+def private_bound(
+    value: float, side: int, sensitivity: float, noise: MixingNoise, rng: np.random.Generator
+) -> float:
+    """Almost always above a value of 0 or more (side +1), or below it (side −1).
+
+    The shift is ω·(τ − Lap) sensitivities. Rounding goes outwards, so it adds no failure.
+    """
+    scale = sensitivity * noise.laplace_scale
+    shift, step = scale * (noise.margin - rng.laplace()), grid_step(scale)
+    if not scale:
+        return value
+    return max(0.0, float(to_grid(np.asarray(value + side * (shift + step / 2)), step)))
 
 
 def least_eigenvalue(matrix: Floats) -> float:
@@ -85,14 +96,21 @@ def draw_rows(second_moment: Floats, ridge: float, count: int, rng: np.random.Ge
     return np.asarray(rng.standard_normal((count, len(covariance))) @ factor.T)
 
 
+def private_rows(
+    second_moment: Floats, ridge: float, noise: MixingNoise, rng: np.random.Generator
+) -> Floats:
+    """A sketch's rows. Their true deviation is private, so the grid follows its floor, √γ."""
+    rows = draw_rows(second_moment, ridge, noise.sketch_size, rng)
+    return to_grid(rows, grid_step(math.sqrt(noise.gamma)))
+
+
 def release(summary: Summary, least: float, noise: MixingNoise, rng: np.random.Generator) -> Sketch:
     """Make a summary private. `least` is its Gram matrix's least eigenvalue."""
-    leakage = max(0.0, summary.leakage + summary.coherence * shifted_laplace(noise, rng))
+    leakage = private_bound(summary.leakage, +1, summary.coherence, noise, rng)
     influence = 1 + 2 * leakage  # bounds what one row does to ZᵀZ
-    eigenvalue = max(0.0, least - influence * shifted_laplace(noise, rng))
+    eigenvalue = private_bound(least, -1, influence, noise, rng)
     ridge = max(0.0, noise.gamma * influence - eigenvalue)
-    rows = draw_rows(summary.gram, ridge, noise.sketch_size, rng)
-    return Sketch(rows, ridge, leakage, eigenvalue)
+    return Sketch(private_rows(summary.gram, ridge, noise, rng), ridge, leakage, eigenvalue)
 
 
 def fastmix_sketches(

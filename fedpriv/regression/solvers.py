@@ -10,6 +10,7 @@ from fedpriv.accounting.gaussian import check_budget, gaussian_sigma
 from fedpriv.accounting.mixing import mixing_gamma
 from fedpriv.errors import InputError, unknown
 from fedpriv.numerics.randomness import Key
+from fedpriv.numerics.rounding import grid_step, to_grid
 from fedpriv.regression import mixing
 from fedpriv.regression.problem import BLOCK_ROWS, Floats, Map, Problem, gradient, gram, local_map
 
@@ -66,6 +67,12 @@ def gradient_scale(settings: Settings, share: float) -> float:
     return settings.clip * math.sqrt(settings.step_count) * sigma
 
 
+def _with_noise(values: Floats | float, deviation: float, rng: np.random.Generator) -> Floats:
+    """The Gaussian mechanism, with its result on a public grid."""
+    noisy = np.asarray(values + rng.normal(0, deviation, np.shape(values)))
+    return to_grid(noisy, grid_step(deviation))
+
+
 def pool_sketches(sketches: Iterable[Floats]) -> tuple[Floats, float]:
     """The sketches' second moment, and the damping that makes its inverse the best Newton step."""
     total, height = np.zeros((1, 1)), 0
@@ -92,8 +99,10 @@ def descend(
     theta = np.zeros(shape) if settings.start is None else settings.start
     scale = gradient_scale(settings, share)
     for step, inverse in enumerate(inverses):
-        noise = key.generator("gradient", step).normal(0, scale, shape)
-        theta = theta + inverse @ (gradient(problem, theta, settings.clip, map_shards) + noise)
+        exact_gradient = gradient(problem, theta, settings.clip, map_shards)
+        theta = theta + inverse @ _with_noise(
+            exact_gradient, scale, key.generator("gradient", step)
+        )
     return theta
 
 
@@ -120,23 +129,25 @@ def fast_ihm(problem: Problem, settings: Settings, key: Key, map_shards: Map) ->
     return descend(problem, sketches, settings, FAST_GRADIENT_SHARE, key, map_shards)
 
 
-def ihm_ridge(second_moment: Floats, settings: Settings, key: Key) -> tuple[float, int]:
-    """η² and k. The estimate takes ε/8 and δ/4, and the sketches take 3ε/8 and δ/4."""
+def ihm_ridge(
+    second_moment: Floats, settings: Settings, key: Key
+) -> tuple[float, mixing.MixingNoise]:
+    """η², and the constants. The estimate takes ε/8 and δ/4, and the sketches take 3ε/8 and δ/4."""
     epsilon, delta, steps = settings.epsilon, settings.delta, settings.step_count
     size = mixing.default_sketch_size(len(second_moment), steps, delta)
     gamma = mixing_gamma(3 * epsilon / 8, delta / 4, steps * size, transformed=False)
     noise = mixing.MixingNoise(size, gamma, laplace_scale=8 / epsilon, margin=math.log(2 / delta))
-    shift = mixing.shifted_laplace(noise, key.generator("eigenvalue"))
-    eigenvalue = max(0.0, mixing.least_eigenvalue(second_moment) - shift)
-    return max(0.0, gamma - eigenvalue), size
+    least = mixing.least_eigenvalue(second_moment)
+    eigenvalue = mixing.private_bound(least, -1, 1.0, noise, key.generator("eigenvalue"))
+    return max(0.0, gamma - eigenvalue), noise
 
 
 def ihm(problem: Problem, settings: Settings, key: Key, map_shards: Map) -> Floats:
     """Iterative Hessian Mixing (Lev et al.): no transform, and half the budget for gradients."""
     second_moment = gram(problem, map_shards)
-    ridge, size = ihm_ridge(second_moment, settings, key)
+    ridge, noise = ihm_ridge(second_moment, settings, key)
     sketches = (
-        mixing.draw_rows(second_moment, ridge, size, key.generator("sketch", step))
+        mixing.private_rows(second_moment, ridge, noise, key.generator("sketch", step))
         for step in range(settings.step_count)
     )
     return descend(problem, sketches, settings, 1 / 2, key, map_shards)
@@ -153,12 +164,13 @@ def adassp(problem: Problem, settings: Settings, key: Key, map_shards: Map) -> F
     cross = gradient(problem, np.zeros((width, problem.targets.shape[1])), 1.0, map_shards)
 
     margin = sigma * math.sqrt(math.log(6 / settings.delta))
-    eigenvalue = max(0.0, mixing.least_eigenvalue(second_moment) + rng.normal(0, sigma) - margin)
+    least = float(_with_noise(mixing.least_eigenvalue(second_moment), sigma, rng))
+    eigenvalue = max(0.0, least - margin)
     noise_norm = sigma * math.sqrt(width * math.log(2 * width**2 / _ADASSP_FAILURE_RATE))
-    upper = np.triu(rng.normal(0, sigma, (width, width)))
-    noisy = second_moment + upper + np.triu(upper, 1).T
+    upper = np.triu(_with_noise(second_moment, sigma, rng))
+    noisy = upper + np.triu(upper, 1).T
     noisy += max(0.0, noise_norm - eigenvalue) * np.eye(width)
-    return _inverse(noisy) @ (cross + rng.normal(0, sigma, cross.shape))
+    return _inverse(noisy) @ _with_noise(cross, sigma, rng)
 
 
 def exact(problem: Problem) -> Floats:
