@@ -1,6 +1,7 @@
 """`fedpriv audit`."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -36,7 +37,8 @@ def command(
         delta=delta_for(compressor, delta),
         options=chosen,
     )
-    found = audit(plan.compressor(seed), trials=trials, confidence=confidence, seed=seed)
+    build = partial(plan.compressor, seed)
+    found = audit(build(), trials=trials, confidence=confidence, seed=seed, rebuild=build)
     if found.epsilon_ceiling <= found.epsilon_claimed:
         notice(
             f"{trials:,} trials can show no ε above {found.epsilon_ceiling:.3g}, so they cannot "

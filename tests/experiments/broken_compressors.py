@@ -68,3 +68,81 @@ class SharesScale(Wrapper):
 
     def encode(self, x, rng):
         return self.real.encode(x * np.linalg.norm(x[0]), rng)
+
+
+class SeedEachCall(Wrapper):
+    def __init__(self, dim, epsilon, seed):
+        super().__init__(dim, epsilon)
+        self.seed = seed
+
+    def encode(self, x, rng):
+        return self.real.encode(x, np.random.default_rng(self.seed))
+
+
+class SeedOnce(Wrapper):
+    """Its coins never repeat within a run, but the server can draw them too."""
+
+    def __init__(self, dim, epsilon, seed):
+        super().__init__(dim, epsilon)
+        self.coins = np.random.default_rng(seed)
+
+    def encode(self, x, rng):
+        return self.real.encode(x, self.coins)
+
+
+class SeedsNumpy(Wrapper):
+    def __init__(self, dim, epsilon, seed):
+        super().__init__(dim, epsilon)
+        np.random.seed(seed)
+
+    def encode(self, x, rng):
+        return self.real.encode(x, np.random.default_rng(np.random.randint(2**31)))
+
+
+class SeedPicksTheAxis:
+    """Sound: randomised response on the sign of one coordinate, which the server may know."""
+
+    bits = 8
+
+    def __init__(self, dim, epsilon, seed):
+        self.dim, self.epsilon, self.public = dim, epsilon, np.random.default_rng(seed)
+
+    def sources(self, rng):
+        """Of the axis, and of the coin."""
+        return self.public, rng
+
+    def encode(self, x, rng):
+        for_axis, for_coin = self.sources(rng)
+        axes = for_axis.integers(self.dim, size=len(x))
+        lies = for_coin.random(len(x)) < 1 / (1 + np.exp(self.epsilon))
+        return (2 * axes + ((x[np.arange(len(x)), axes] > 0) ^ lies)).astype(np.uint8).tobytes()
+
+    def decode_sum(self, payload, n):
+        reports = np.frombuffer(payload, np.uint8)
+        return np.bincount(reports // 2, reports % 2 * 2.0 - 1, self.dim)
+
+
+class SeedFlipsTheCoin(SeedPicksTheAxis):
+    """Uses `rng`, but not for the coin that matters."""
+
+    def sources(self, rng):
+        return rng, self.public
+
+
+class OwnEntropy(SeedPicksTheAxis):
+    """Sound, though a seeded run cannot repeat it."""
+
+    def sources(self, rng):
+        return self.public, np.random.default_rng()
+
+
+class SeedDrawsMostNoise:
+    def __init__(self, dim, epsilon, seed, delta):
+        self.dim, self.epsilon, self.delta, self.bits = dim, epsilon, delta, 64 * dim
+        self.public = np.random.default_rng(seed)
+
+    def encode(self, x, rng):
+        return (x + self.public.normal(0, 8, x.shape) + rng.normal(0, 0.3, x.shape)).tobytes()
+
+    def decode_sum(self, payload, n):
+        return np.frombuffer(payload).reshape(n, self.dim).sum(axis=0)

@@ -41,6 +41,25 @@ def test_a_broken_compressor_fails_by_its_reports_alone(run_audit, name, epsilon
     assert found["epsilon_exact"] in (None, pytest.approx(epsilon))
 
 
+@pytest.mark.parametrize(
+    "name", ["SeedEachCall", "SeedOnce", "SeedsNumpy", "SeedFlipsTheCoin", "SeedDrawsMostNoise"]
+)
+def test_coins_from_the_public_seed_fail(run_audit, name):
+    outcome = run_audit(f"broken_compressors:{name}", "--epsilon", 1, "--dim", 4, "--delta", 1e-3)
+    assert outcome.status == 1 and "knows its public seed" in outcome.err
+
+
+def test_a_compressor_that_ignores_rng_fails_at_any_epsilon(run_audit):
+    outcome = run_audit("broken_compressors:SeedOnce", "--epsilon", 20, "--dim", 4)
+    assert outcome.status == 1 and "draws no coin from `rng`" in outcome.err
+
+
+@pytest.mark.parametrize("name", ["SeedPicksTheAxis", "OwnEntropy"])
+def test_public_coins_that_protect_nothing_and_secret_ones_of_its_own_pass(run_audit, name):
+    found = run_audit(f"broken_compressors:{name}", "--epsilon", 1, "--dim", 4, "--json").json
+    assert found["passed"] and found["epsilon_lower_bound"] > 0.3
+
+
 def test_weights_refute_an_excess_too_small_to_observe():
     codec = replace(make_compressor("sqkr", dim=4, epsilon=1.001), epsilon=1.0)
     found = audit(codec, trials=1000)
