@@ -12,7 +12,7 @@ import fedpriv
 from fedpriv.cli.common import print_table
 from fedpriv.experiments.compare.inputs import unit_rows
 from fedpriv.experiments.compare.measure import measure, plan_cases
-from fedpriv.reports.plots import Axis, Series, plot_svg
+from fedpriv.reports.plots import Axis, Plot, Series
 
 RUNS = {
     "sstq": ("fashion-sstq", {}),
@@ -51,7 +51,9 @@ def accuracy_picture(seeds: int) -> str:
         )
     print_table(("run", "reports", "bits", "uplink bytes", "accuracy %"), rows)
     axes = Axis("clients, with one report each"), Axis("test accuracy", percent=True)
-    return plot_svg([series[name] for name in PICTURED], *axes, "Fashion-MNIST, local DP at ε = 4")
+    return Plot(
+        [series[name] for name in PICTURED], *axes, "Fashion-MNIST, local DP at ε = 4"
+    ).svg()
 
 
 def value_bits_picture() -> str:
@@ -68,7 +70,7 @@ def value_bits_picture() -> str:
         errors = [one.mse for one in found]
         series.append(Series(label, VALUE_BITS, errors, style="dashed" if shrinks else "line"))
     axes = Axis("value bits b"), Axis("error of a report, E‖x̂ − x‖² ÷ d", log=True)
-    return plot_svg(series, *axes, "ε = 1 per report, d = 1,000")
+    return Plot(series, *axes, "ε = 1 per report, d = 1,000").svg()
 
 
 def main() -> None:

@@ -1,24 +1,38 @@
-"""Plots as SVG text, which can be saved as a file or placed in a page. Labels stay plain text."""
+"""Plots for pages and for print. Labels stay plain text."""
 
 import io
 import math
 import re
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-# Okabe and Ito's colours, which readers with any colour vision can tell apart.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#222222", "#999999")
+from fedpriv.files import csv_text, write_atomically, write_failure
+
+# The first eight are Okabe and Ito's, which readers with any colour vision can tell apart.
+_COLOURS = (
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#222222", "#999999"),
+    *("#5e3c99", "#8c510a", "#99b82e"),
+)
 _MARKERS = "osD^vPX"
 _MOST_MARKED_POINTS = 20
+_COLUMNS = 3
+_MOST_PANELS = 12
+_LINES = {"line": "-", "dashed": "--", "points": "", "bound": ":"}
+_METADATA = {
+    "svg": dict.fromkeys(("Creator", "Date", "Format", "Type")),
+    "pdf": {"CreationDate": None},
+}
 _BARE_AXES = (0.2, 0.16, 0.76, 0.78)
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "fedpriv",
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "text.parse_math": False,
     "font.size": 9.5,
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
@@ -40,7 +54,7 @@ class Series:
     x: Sequence[float]
     y: Sequence[float | None]
     spread: Sequence[float | None] | None = None
-    style: Literal["line", "dashed", "points"] = "line"
+    style: Literal["line", "dashed", "points", "bound"] = "line"
     look: int | None = None
 
 
@@ -53,46 +67,105 @@ class Axis:
     percent: bool = False
     limits: tuple[float, float] | None = None
     names: Sequence[str] | None = None
+    ticks: Sequence[float] | None = None
 
 
-def plot_svg(series: Sequence[Series], x: Axis, y: Axis, title: str = "") -> str:
-    """One plot, narrow enough to be read on a phone, with its legend underneath."""
+@dataclass(frozen=True)
+class Plot:
+    """Narrow enough to be read on a phone, with its legend underneath. Pages show the caption."""
+
+    series: Sequence[Series]
+    x: Axis
+    y: Axis
+    title: str = ""
+    caption: str = ""
+
+    def svg(self) -> str:
+        return _drawn([self], ("svg",))[0].decode()
+
+
+def save_figure(plots: Sequence[Plot], stem: Path) -> None:
+    """Write STEM.svg and STEM.pdf, with a panel for each plot, and their numbers as STEM.csv.
+
+    Panels that do not fit go to STEM-2, STEM-3 and so on.
+    """
+    try:
+        stem.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise write_failure(stem.parent, error) from None
+    header = ("plot", "series", "x_axis", "x", "y_axis", "y", "plus_minus")
+    for number, start in enumerate(range(0, len(plots), _MOST_PANELS), 1):
+        panels = plots[start : start + _MOST_PANELS]
+        svg, pdf = _drawn(panels, ("svg", "pdf"))
+        numbers = csv_text(header, (row for plot in panels for row in _numbers(plot)))
+        name = stem.name if number == 1 else f"{stem.name}-{number}"
+        for suffix, content in (("svg", svg), ("pdf", pdf), ("csv", numbers.encode())):
+            write_atomically(stem.with_name(f"{name}.{suffix}"), content)
+
+
+def _numbers(plot: Plot) -> Iterator[tuple[object, ...]]:
+    for one in plot.series:
+        for x, y, spread in zip(one.x, one.y, one.spread or [None] * len(one.x), strict=True):
+            place = plot.x.names[int(x)] if plot.x.names else x
+            yield plot.title, one.label, plot.x.label, place, plot.y.label, y, spread
+
+
+def _drawn(plots: Sequence[Plot], formats: Sequence[str]) -> list[bytes]:
     from matplotlib import style
     from matplotlib.figure import Figure
 
-    labels = [_wrapped(one.label, 48) for one in series if one.label]
-    columns = 2 if sum(sorted(map(len, labels))[-2:]) <= 44 else 1
-    legend_lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
+    across = 2 if len(plots) == 4 else min(len(plots), _COLUMNS)
+    down = math.ceil(len(plots) / across)
+    height = 3.1 + 0.19 * max(_legend(plot)[2] for plot in plots)
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         # The reader's browser draws the text, with fonts that matplotlib does not have.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         # Measuring text takes most of the time, and a bare plot's margins are known.
-        bare = not (labels or title or x.names or y.names)
-        size = (4.6, 3.1 + 0.19 * legend_lines)
-        figure = Figure(figsize=size, layout=None if bare else "constrained")
-        axes = figure.add_axes(_BARE_AXES) if bare else figure.add_subplot()
-        axes.set_title(_wrapped(title, 52), fontsize=10, y=1 if bare else None)
-        handles = [_draw(axes, one, number, x, y) for number, one in enumerate(series)]
-        _set_axis(axes, "x", x, [value for one in series for value in one.x])
-        _set_axis(axes, "y", y, [value for one in series for value in one.y if value is not None])
-        if labels:
-            named = [handle for handle, one in zip(handles, series, strict=True) if one.label]
-            figure.legend(named, labels, loc="outside lower center", ncols=columns, frameon=False)
-        text = io.StringIO()
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
-    svg = text.getvalue()
+        bare = not any(_legend(p)[0] or p.title or p.x.names or p.y.names for p in plots)
+        figure = Figure((4.6 * across, height * down), layout=None if bare else "constrained")
+        panels = figure.subfigures(down, across, squeeze=False).flat
+        for plot, panel in zip(plots, panels, strict=False):
+            _fill(panel, plot, bare)
+        files = []
+        for kind in formats:
+            figure.savefig(file := io.BytesIO(), format=kind, metadata=_METADATA[kind])
+            files.append(_inline(file.getvalue()) if kind == "svg" else file.getvalue())
+            figure.set_layout_engine("none")
+    return files
+
+
+def _inline(svg: bytes) -> bytes:
     # Groups' ids would clash between the plots of one page, and nothing refers to them.
-    return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
+    return re.sub(rb'<g id="[^"]*"', b"<g", svg[svg.index(b"<svg") :])
+
+
+def _legend(plot: Plot) -> tuple[list[str], int, int]:
+    """Its labels, and how many columns and lines they take."""
+    labels = [_wrapped(one.label, 48) for one in plot.series if one.label]
+    columns = 2 if sum(sorted(map(len, labels))[-2:]) <= 46 else 1
+    return labels, columns, math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
+
+
+def _fill(panel: Any, plot: Plot, bare: bool) -> None:
+    series, x, y = plot.series, plot.x, plot.y
+    axes = panel.add_axes(_BARE_AXES) if bare else panel.add_subplot()
+    axes.set_title(_wrapped(plot.title, 52), fontsize=10, y=1 if bare else None)
+    handles = [_draw(axes, one, number, x, y) for number, one in enumerate(series)]
+    _set_axis(axes, "x", x, [value for one in series for value in one.x])
+    _set_axis(axes, "y", y, [value for one in series for value in one.y if value is not None])
+    labels, columns, _ = _legend(plot)
+    if labels:
+        named = [handle for handle, one in zip(handles, series, strict=True) if one.label]
+        panel.legend(named, labels, loc="outside lower center", ncols=columns, frameon=False)
 
 
 def _draw(axes: Any, series: Series, number: int, x: Axis, y: Axis) -> Any:
     xs, ys = np.array(series.x, float), np.array(series.y, float)
     shown = np.isfinite(xs) & np.isfinite(ys) & ((xs > 0) | (not x.log)) & ((ys > 0) | (not y.log))
     look = number if series.look is None else series.look
-    colour = _COLOURS[look % len(_COLOURS)]
-    marked = series.style == "points" or shown.sum() <= _MOST_MARKED_POINTS
+    bound = series.style == "bound"
+    colour = "black" if bound else _COLOURS[look % len(_COLOURS)]
+    marked = series.style == "points" or (shown.sum() <= _MOST_MARKED_POINTS and not bound)
     (line,) = axes.plot(
         xs[shown],
         ys[shown],
@@ -100,7 +173,8 @@ def _draw(axes: Any, series: Series, number: int, x: Axis, y: Axis) -> Any:
         marker=_MARKERS[look % len(_MARKERS)] if marked else "",
         markersize=7 if series.style == "points" else 4.5,
         markerfacecolor="white" if series.style == "dashed" else colour,
-        linestyle={"line": "-", "dashed": "--", "points": ""}[series.style],
+        linestyle=_LINES[series.style],
+        zorder=3 if bound else 2,
     )
     if series.spread is not None and shown.any():
         spread = np.nan_to_num(np.array(series.spread, float))[shown]
@@ -125,8 +199,11 @@ def _set_axis(axes: Any, name: str, axis: Axis, values: Sequence[float]) -> None
         names = [_wrapped(text, 24) for text in axis.names]
         slanted = {"rotation": 35, "ha": "right"} if sum(map(len, names)) > 36 else {}
         scale.set_ticks(range(len(names)), names, **slanted)
+        axes.set(**{f"{name}lim": (-0.5, len(names) - 0.5)})
     elif len(set(values)) > 1 and all(float(value).is_integer() for value in values):
         scale.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    if axis.ticks:
+        scale.set_ticks(axis.ticks, [f"{value:g}" for value in axis.ticks])
     if axis.percent:
         scale.set_major_formatter(ticker.PercentFormatter(1.0))
     if axis.limits:

@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedpriv.reports.plots import Axis, Series, plot_svg
+from fedpriv.reports.plots import Axis, Plot, Series
 
 _FEWEST_IN_A_BIN = 5  # the accuracy of fewer is noise
 
 
 def reliability_svg(record: Mapping[str, Any]) -> str:
+    return reliability_plot(record).svg()
+
+
+def reliability_plot(record: Mapping[str, Any], caption: str = "") -> Plot:
     """The diagram of a calibration record that has a map."""
     series = [Series("perfect", (0, 1), (0, 1), style="dashed", look=7)]
     for look, stage in ((1, "before"), (0, "after")):
@@ -18,4 +22,4 @@ def reliability_svg(record: Mapping[str, Any]) -> str:
         label = f"{stage}: ECE {record[stage]['ece']:.3f}"
         series.append(Series(label, confidence, accuracy, look=look))
     x, y = (Axis(label, percent=True, limits=(0, 1)) for label in ("confidence", "accuracy"))
-    return plot_svg(series, x, y, "Reliability on the test set")
+    return Plot(series, x, y, "Reliability on the test set", caption)

@@ -2,19 +2,17 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from markupsafe import Markup
-
 from fedpriv.errors import InputError, describe
 from fedpriv.files import decode_text, read_bytes
-from fedpriv.reports import page
+from fedpriv.reports.page import render
 from fedpriv.reports.plain_words import DIFFERENT_TRUST, budget_text, explain
-from fedpriv.reports.plots import Axis, Series, plot_svg
-from fedpriv.reports.reliability import reliability_svg
+from fedpriv.reports.plots import Axis, Plot, Series, save_figure
+from fedpriv.reports.reliability import reliability_plot
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.probability_map import read_calibration
 
@@ -38,15 +36,41 @@ class _Run:
     def privacy(self) -> dict[str, Any]:
         return dict(self.summary["privacy"])
 
+    @property
+    def private(self) -> bool:
+        return self.privacy["epsilon"] is not None
 
-def report_page(run_dirs: Sequence[Path]) -> str:
-    """It reads only the folders' public files, and runs none of a config's code."""
+    @property
+    def guarantee(self) -> str:
+        return f"{self.privacy['trust']} DP, " * self.private + budget_text(self.privacy)
+
+    @property
+    def explanation(self) -> list[str]:
+        return explain(self.privacy)
+
+    @property
+    def limits(self) -> list[str]:
+        return list(self.privacy["caveats"]) if self.private else []
+
+
+def report_page(run_dirs: Sequence[Path], plots_folder: Path | None = None) -> str:
+    """It reads only the folders' public files, and runs none of a config's code.
+
+    Each plot is also saved in `plots_folder`, if one is given.
+    """
     paths = list({path.resolve(): path for path in run_dirs}.values())
     try:
         runs = [_read(path, name) for path, name in zip(paths, _names(paths), strict=True)]
-        title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared"
-        parts = (_results, _privacy, _curves, _calibration, _configs)
-        return page.page(title, [block for part in parts for block in part(runs)])
+        curves, calibration = _curves(runs), _calibration(runs)
+        mixed = {"local", "central"} <= {run.privacy["trust"] for run in runs}
+        page = render(
+            "run",
+            runs=runs,
+            results=_results(runs),
+            different_trust=DIFFERENT_TRUST if mixed else "",
+            curves=curves.values(),
+            calibration=calibration,
+        )
     except InputError:
         raise
     except (LookupError, TypeError, ValueError) as error:
@@ -54,6 +78,11 @@ def report_page(run_dirs: Sequence[Path]) -> str:
             f"a summary or metrics file in {', '.join(map(str, paths))} is damaged "
             f"({describe(error)}). Restore it from a copy"
         ) from error
+    if plots_folder:
+        for name, plot in curves.items():
+            save_figure([plot], plots_folder / name)
+        save_figure(calibration.get("plots", ()), plots_folder / "reliability")
+    return page
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
@@ -99,89 +128,64 @@ def _figures(run: _Run) -> dict[str, object]:
     }
 
 
-def _results(runs: list[_Run]) -> Iterator[Markup]:
-    rows = [_figures(run) for run in runs]
-    names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
-    if len(runs) == 1:
-        yield page.facts((name, rows[0][name]) for name in names)
-    else:
-        body = [[run.name, *map(row.get, names)] for run, row in zip(runs, rows, strict=True)]
-        yield page.table(["Run", *names], body)
-    if {"local", "central"} <= {run.privacy["trust"] for run in runs}:
-        yield page.paragraph(DIFFERENT_TRUST)
+def _results(runs: list[_Run]) -> dict[str, Any]:
+    """A table of the figures that any of the runs has."""
+    rows = [{"Run": run.name} | _figures(run) for run in runs]
+    header = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    return {"header": header, "rows": [[row[name] for name in header] for row in rows]}
 
 
-def _privacy(runs: list[_Run]) -> Iterator[Markup]:
-    yield page.heading("Privacy")
-    for run in runs:
-        blocks = [page.paragraph(text) for text in explain(run.privacy)]
-        if run.privacy["trust"] != "none":
-            blocks += [page.paragraph("Its limits:"), page.bullets(run.privacy["caveats"])]
-        if len(runs) == 1:
-            yield from blocks
-        else:
-            trust = "" if run.privacy["trust"] == "none" else f"{run.privacy['trust']} DP, "
-            yield page.folded(f"{run.name}: {trust}{budget_text(run.privacy)}", *blocks)
-
-
-def _curves(runs: list[_Run]) -> Iterator[Markup]:
+def _curves(runs: list[_Run]) -> dict[str, Plot]:
+    """By the name of each plot's file."""
     totals = [max(1, run.summary["uplink_bytes"]) for run in runs]
     spread = max(totals) > 20 * min(totals)
     unit, size = _BYTE_UNITS[-1] if spread else _byte_unit(max(totals))
-    sums = "; a trusted node sends one sum" * any(r.privacy["trust"] != "local" for r in runs)
+    summed = any(run.privacy.get("epsilon_per_report") is None for run in runs)
+    sums = "; a node sends one sum" * summed
     across = {
         "round": (Axis("Round"), 1.0, "by round"),
         "epsilon": (Axis("ε spent"), 1.0, "against the most that any client has spent so far"),
         "sent": (Axis(f"Uplink ({unit})", log=spread), size, f"against the bytes sent{sums}"),
     }
-    plots = []
+    plots = {}
     for (key, (axis, divisor, words)), (metric, label) in itertools.product(
         across.items(), _PLOTTED.items()
     ):
         series = [_series(runs, look, key, divisor, metric) for look in range(len(runs))]
-        if drawn := [one for one in series if one.x]:
-            svg = plot_svg(drawn, axis, Axis(label, percent=metric == "accuracy"))
-            single = key == "epsilon" and any(len(set(one.x)) == 1 < len(one.x) for one in drawn)
-            why = " A line is upright where each client spends its whole budget at once." * single
-            plots.append((svg, f"{label} {words}.{why}"))
-    yield page.heading("Training")
-    yield page.figures(plots)
+        drawn = [one for one in series if one.x]
+        if len({x for one in drawn for x in one.x}) > (key == "epsilon"):
+            dots = any(one.style == "points" for one in drawn)
+            why = " A dot is the end of a run in which that never changed." * dots
+            y = Axis(label, percent=metric == "accuracy")
+            plots[f"{metric}-by-{key}"] = Plot(drawn, axis, y, caption=f"{label} {words}.{why}")
+    return plots
 
 
 def _series(runs: list[_Run], look: int, key: str, divisor: float, metric: str) -> Series:
     run = runs[look]
     lines = [line for line in run.lines if None not in (line.get(metric), line.get(key))]
-    trust = run.privacy["trust"]
-    label = f"{run.name} ({'no privacy' if trust == 'none' else trust})" if len(runs) > 1 else ""
+    trust = run.privacy["trust"] if run.private else "no privacy"
+    label = f"{run.name} ({trust})" if len(runs) > 1 else ""
     x, y = [line[key] / divisor for line in lines], [line[metric] for line in lines]
+    if len(set(x)) == 1 < len(x):  # as ε does, where each client reports once
+        return Series(label, x[-1:], y[-1:], style="points", look=look)
     return Series(label, x, y, look=look)
 
 
-def _calibration(runs: list[_Run]) -> Iterator[Markup]:
+def _calibration(runs: list[_Run]) -> dict[str, Any]:
     records = [(run.name, run.calibration) for run in runs if run.calibration]
     if not records:
-        return
-    yield page.heading("Calibration")
-    finished = [(name, record) for name, record in records if record["map"]]
-    if finished:
-        named = len(runs) > 1
-        rows = [
+        return {}
+    finished, named = [(name, record) for name, record in records if record["map"]], len(runs) > 1
+    caption = "Where the points lie on the diagonal, the stated probabilities come true."
+    return {
+        "header": [*["Run"] * named, "Stage", "ECE", "Brier", "Accuracy"],
+        "rows": [
             [*[name] * named, stage, *(record[stage][m] for m in ("ece", "brier", "accuracy"))]
             for name, record in finished
             for stage in _STAGES
-        ]
-        yield page.table([*["Run"] * named, "Stage", "ECE", "Brier", "Accuracy"], rows)
-        caption = "Where the points lie on the diagonal, the stated probabilities come true."
-        yield page.figures(
-            (reliability_svg(record), f"{name}: " * named + caption) for name, record in finished
-        )
-    spent = [f"{name} has spent {budget_text(record['privacy'])}." for name, record in records]
-    caveats = dict.fromkeys(text for _, record in records for text in record["privacy"]["caveats"])
-    yield page.paragraph(" ".join(["Calibration has its own central budget.", *spent]))
-    yield page.bullets(caveats)
-
-
-def _configs(runs: list[_Run]) -> Iterator[Markup]:
-    yield page.heading("Settings")
-    for run in runs:
-        yield page.folded(f"{run.name}: config.toml", page.preformatted(run.config))
+        ],
+        "plots": [reliability_plot(one, f"{name}: " * named + caption) for name, one in finished],
+        "spent": [(name, budget_text(record["privacy"])) for name, record in records],
+        "caveats": dict.fromkeys(text for _, one in records for text in one["privacy"]["caveats"]),
+    }

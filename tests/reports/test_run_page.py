@@ -40,16 +40,27 @@ def test_every_run_has_its_page(runs):
     assert f"{runs[0].summary['accuracy']:.1%}" in local.text
     for words in ("The server is not trusted", "54.6 times", "seeded noise protects nobody"):
         assert words in local.text
-    assert all(label in local.text for label in ("Round", "ε spent", "Uplink ("))
+    assert all(label in local.text for label in ("Round", "Uplink ("))
+    # Each local client reports once, so its ε never changes.
+    assert "ε spent" in central.text and "ε spent" not in local.text
     assert "zero-out adjacency" in central.text and "Reliability" in central.text
     assert "no privacy guarantee" in reference.text and "Test RMSE" in reference.text
-    assert [page.tags.count("svg") for page in (local, central, reference)] == [6, 7, 4]
+    assert [page.tags.count("svg") for page in (local, central, reference)] == [4, 7, 4]
     assert "different trust" not in local.text + central.text
 
 
 def test_an_overlay_is_self_contained_and_keeps_names_as_text(runs, cli, tmp_path):
     out = tmp_path / "all.html"
-    assert cli("report", *(run.folder for run in runs), "--out", out, "--json").json["runs"]
+    assert cli(
+        "report",
+        *(run.folder for run in runs),
+        "--out",
+        out,
+        "--plots",
+        tmp_path / "plots",
+        "--json",
+    ).json["runs"]
+    assert len(list(tmp_path.glob("plots/*.pdf"))) == Page(out).tags.count("svg")
     page = Page(out)
     assert "rest on different trust and adjacency" in page.text
     assert page.text.count(f"{HOSTILE} (local)") == 6

@@ -6,20 +6,17 @@ from dataclasses import astuple, fields
 from pathlib import Path
 from typing import TypeVar
 
-from markupsafe import Markup
-
 from fedpriv.experiments.compare.inputs import NONZEROS
 from fedpriv.experiments.compare.measure import Measurement
 from fedpriv.experiments.sweep.cells import MECHANISM
 from fedpriv.experiments.sweep.outcomes import Row, SweepResult
 from fedpriv.experiments.sweep.page import metric_axis, sweep_table
 from fedpriv.files import csv_text, write_atomically
-from fedpriv.reports import page
-from fedpriv.reports.plots import Axis, Series, plot_svg
+from fedpriv.reports.page import render
+from fedpriv.reports.plots import Axis, Plot, Series
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-Figure = tuple[str, str]
 
 _ERROR = Axis("error of a report, E‖x̂ − x‖² ÷ d", log=True)
 _FAR_OFF = 1000
@@ -69,37 +66,27 @@ def _page(results: Sequence[Measurement], training: SweepResult | None) -> str:
     main = [one for one in results if one.input == results[0].input]
     dim = max(one.dim for one in main)
     by_epsilon = _groups(main, lambda one: one.epsilon_per_report).values()
-    blocks = [
-        page.paragraph(
-            "Each compressor turns a unit vector x of d numbers into one locally private report, "
-            "from which the server estimates x̂. The error is E‖x̂ − x‖² ÷ d. The gain is E⟨x̂, x⟩: "
-            "1 for an unbiased compressor. One that shrinks its estimate shows a small error but "
-            "carries less signal, so read the two together; such a compressor has hollow marks."
-        ),
-        page.paragraph(f"The plots of errors are for {results[0].input} vectors."),
-    ]
-    if training:
-        blocks += [page.heading("Accuracy against bits sent"), *_training(training, looks)]
-    sections: list[tuple[str, str, Callable[..., Iterator[Figure]]]] = [
+    drawn: list[tuple[str, str, Callable[..., Iterator[Plot]]]] = [
         ("Error against bits", "", _against_bits),
         ("Error against dimension", "--dim", _against_dim),
         ("Error against value bits", "--value-bits", _against_value_bits),
     ]
-    for title, option, draw in sections:
-        plots = [plot for group in by_epsilon for plot in draw(group, dim, looks)]
-        hint = page.paragraph(f"To draw this, give {option} two values or more.")
-        blocks += [page.heading(title), page.figures(plots) if plots else hint]
-    blocks += [
-        page.heading("Measurements"),
-        page.paragraph(
-            f"Sparse vectors have {NONZEROS} entries that are not zero. Gradients are those of "
-            "single digits in a new fully connected net. ± is a standard error, and times are "
-            "processor time for one report."
-        ),
-    ]
-    for epsilon, group in _groups(results, lambda one: one.epsilon_per_report).items():
-        blocks.append(page.folded(f"ε = {epsilon:g} per report", page.table(*compare_table(group))))
-    return page.page("Local-DP compressors compared", blocks)
+    groups = _groups(results, lambda one: one.epsilon_per_report)
+    return render(
+        "compare",
+        input=results[0].input,
+        nonzeros=NONZEROS,
+        training=training
+        and {
+            "plots": list(_accuracy_against_bits(training, looks)),
+            "table": sweep_table(training),
+        },
+        sections=[
+            (title, option, [plot for group in by_epsilon for plot in draw(group, dim, looks)])
+            for title, option, draw in drawn
+        ],
+        tables={epsilon: compare_table(group) for epsilon, group in groups.items()},
+    )
 
 
 def _groups(items: Iterable[Item], key: Callable[[Item], T]) -> dict[T, list[Item]]:
@@ -129,7 +116,7 @@ def _title(group: Sequence[Measurement], dim: int | None = None) -> str:
     return f"ε = {group[0].epsilon_per_report:g} per report" + (f", d = {dim:,}" if dim else "")
 
 
-def _against_bits(group: list[Measurement], dim: int, looks: dict[str, int]) -> Iterator[Figure]:
+def _against_bits(group: list[Measurement], dim: int, looks: dict[str, int]) -> Iterator[Plot]:
     by_name = _groups((one for one in group if one.dim == dim), lambda one: one.compressor)
     least = {name: min(one.mse for one in found) for name, found in by_name.items()}
     far = [name for name in least if least[name] > _FAR_OFF * min(least.values()) > 0]
@@ -139,11 +126,17 @@ def _against_bits(group: list[Measurement], dim: int, looks: dict[str, int]) -> 
         f"{name} is off the scale: {least[name]:.3g} in {by_name[name][0].bits:,} bits."
         for name in far
     ]
-    plot = plot_svg(series, Axis("bits in a report", log=True), _ERROR, _title(group, dim))
-    yield plot, " ".join(["Lower and further left is better.", *notes])
+    plot = Plot(
+        series,
+        Axis("bits in a report", log=True),
+        _ERROR,
+        _title(group, dim),
+        " ".join(["Lower and further left is better.", *notes]),
+    )
+    yield plot
 
 
-def _against_dim(group: list[Measurement], dim: int, looks: dict[str, int]) -> Iterator[Figure]:
+def _against_dim(group: list[Measurement], dim: int, looks: dict[str, int]) -> Iterator[Plot]:
     series, slopes = [], []
     for name, found in _groups(group, lambda one: one.compressor).items():
         variants = _groups(found, lambda one: one.value_bits_chosen or f"b = {one.value_bits}")
@@ -154,8 +147,14 @@ def _against_dim(group: list[Measurement], dim: int, looks: dict[str, int]) -> I
             slopes.append(f"{name} {_power(series[-1])}")
     if series:
         y = Axis("total error of a report, E‖x̂ − x‖²", log=True)
-        plot = plot_svg(series, Axis("dimension d", log=True), y, _title(group))
-        yield plot, f"The power of d, between the two largest dimensions: {', '.join(slopes)}."
+        plot = Plot(
+            series,
+            Axis("dimension d", log=True),
+            y,
+            _title(group),
+            f"The power of d, between the two largest dimensions: {', '.join(slopes)}.",
+        )
+        yield plot
 
 
 def _power(series: Series) -> str:
@@ -167,7 +166,7 @@ def _power(series: Series) -> str:
 
 def _against_value_bits(
     group: list[Measurement], dim: int, looks: dict[str, int]
-) -> Iterator[Figure]:
+) -> Iterator[Plot]:
     usable = (one for one in group if one.dim == dim and one.value_bits is not None)
     series = [
         _series(found, looks[name], lambda one: one.value_bits or 0)
@@ -175,7 +174,7 @@ def _against_value_bits(
         if len(found) > 1
     ]
     if series:
-        yield plot_svg(series, Axis("value bits b"), _ERROR, _title(group, dim)), ""
+        yield Plot(series, Axis("value bits b"), _ERROR, _title(group, dim))
 
 
 def _budget(row: Row) -> str:
@@ -184,7 +183,7 @@ def _budget(row: Row) -> str:
     return f"ε = {row.epsilon_per_run:.4g} per client, for the whole run"
 
 
-def _accuracy_against_bits(training: SweepResult, looks: dict[str, int]) -> Iterator[Figure]:
+def _accuracy_against_bits(training: SweepResult, looks: dict[str, int]) -> Iterator[Plot]:
     """A plot for each ε, with each compressor's best setting of each size."""
     finished = (row for row in training.rows() if row.finished)
     for budget, rows in _groups(finished, _budget).items():
@@ -198,16 +197,4 @@ def _accuracy_against_bits(training: SweepResult, looks: dict[str, int]) -> Iter
             means, spreads = [row.test for row in shown], [row.test_spread for row in shown]
             series.append(Series(name, sent, means, spreads, "points", looks[name]))
         x = Axis("bits sent by all clients, in the whole run", log=True)
-        yield plot_svg(series, x, metric_axis(training), budget), ""
-
-
-def _training(training: SweepResult, looks: dict[str, int]) -> list[Markup]:
-    return [
-        page.paragraph(
-            "Means and standard deviations over seeds. Where several settings were tried, the plot "
-            "has the one that did best on validation clients. Test figures and tuning are outside "
-            "the privacy guarantee."
-        ),
-        page.figures(_accuracy_against_bits(training, looks)),
-        page.table(*sweep_table(training)),
-    ]
+        yield Plot(series, x, metric_axis(training), budget)

@@ -8,7 +8,7 @@ from typing import Any
 from fedpriv.experiments.sweep.cells import value_text
 from fedpriv.experiments.sweep.outcomes import Outcome, Row, SweepResult
 from fedpriv.files import csv_text, write_atomically
-from fedpriv.reports.plots import Axis, Series, plot_svg
+from fedpriv.reports.plots import Axis, Plot, Series
 from fedpriv.runs.folder import RunFolder
 
 _MOST_SERIES = 12
@@ -184,7 +184,7 @@ def _plot_against(key: str, result: SweepResult) -> str:
         names=None if numeric else [value_text(value) for value in values],
     )
     title = _title(len(series), len(groups), "Mean ± standard deviation over seeds")
-    return plot_svg(series, x, metric_axis(result), title)
+    return Plot(series, x, metric_axis(result), title).svg()
 
 
 def _curves(result: SweepResult, folder: Path) -> str:
@@ -201,4 +201,4 @@ def _curves(result: SweepResult, folder: Path) -> str:
         for label, curve in list(curves.items())[:_MOST_SERIES]
     ]
     title = _title(len(series), len(curves), "Mean over seeds")
-    return plot_svg(series, Axis("round"), metric_axis(result), title)
+    return Plot(series, Axis("round"), metric_axis(result), title).svg()
