@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from fedpriv import plugins
 from fedpriv.errors import InputError, nearest
-from fedpriv.files import read_toml
+from fedpriv.files import checked_encoding, read_toml
 
 DEFAULT_PRESET = "digits-sstq"
 BUILT_IN_DATA = ("digits", "fashion-mnist", "mnist", "cifar10")
@@ -27,6 +27,18 @@ class _Table(BaseModel):
     """A key that is None is left for the plan to fill in, or does not apply."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class TableOptions(_Table):
+    """How a table's file is written. A config, a node's policy and the commands share these."""
+
+    encoding: Annotated[str, AfterValidator(checked_encoding)] | None = None
+    columns: Annotated[list[str], Field(min_length=1)] | None = None
+    separator: Annotated[str, Field(pattern=r'^[^"\r\n\w]$')] | None = None
+    quotes: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    date_order: Literal["day-first", "month-first"] | None = None
+    sheet: str | None = None
 
 
 class DataConfig(_Table):
@@ -245,7 +257,7 @@ def _validate(tables: dict[str, Any]) -> Config:
         if first["type"] == "extra_forbidden":
             raise _unknown_key(key) from None
         rule = "must be a table" if first["type"] == "model_type" else first["msg"]
-        rule = rule.replace("Input should", "must")
+        rule = rule.replace("Input should", "must").removeprefix("Value error, ")
         value = first["input"]
         quoted = isinstance(value, str) and not isinstance(parse_value(value), str)
         remedy = ". Write it without quotes" if quoted else ""

@@ -41,6 +41,19 @@ def decode_text(raw: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def checked_encoding(name: str) -> str:
+    """For pydantic, which puts the key's name in front of the message."""
+    try:
+        "".encode(name)
+        codec = codecs.lookup(name).name
+    except (LookupError, ValueError):
+        raise ValueError('must name an encoding, such as "utf-8" or "cp1251"') from None
+    # In these, an escape in one person's cell changes how the rows below it are read.
+    if re.match(r"iso2022|utf-7|hz|.*escape|idna|punycode", codec):
+        raise ValueError("must be an encoding without escape sequences, such as UTF-8")
+    return name
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
