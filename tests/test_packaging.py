@@ -1,13 +1,17 @@
 """The package as users install it. Its dependencies come from the environment under test."""
 
+import ast
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -56,6 +60,26 @@ def run_beside_users_files(command, folder, *options):
     summary = json.loads(call(command, *arguments, cwd=folder, env=environment))
     assert summary["reports"] == 12_000
     assert list(folder.glob("runs/*/report.html"))
+
+
+def test_every_imported_library_is_declared():
+    def plain(requirement):
+        return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [names for extra, names in project["optional-dependencies"].items() if extra != "dev"]
+    declared = {plain(name) for names in (project["dependencies"], *extras) for name in names}
+    imported = set()
+    for folder in ("fedpriv", "server", "clients", "strategies"):
+        for path in (ROOT / folder).rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Import):
+                    imported |= {alias.name.partition(".")[0] for alias in node.names}
+                elif isinstance(node, ast.ImportFrom) and not node.level:
+                    imported.add(node.module.partition(".")[0])
+    providers = metadata.packages_distributions()
+    libraries = imported - sys.stdlib_module_names - {"fedpriv"}
+    assert not [m for m in libraries if not declared & set(map(plain, providers.get(m, [m])))]
 
 
 def test_a_wheel_installs_one_name_and_runs_on_ray(repository, tmp_path):
