@@ -63,7 +63,8 @@ class State:
             self._check_nothing_released(self._secrets)
             return None
         stored = read_versioned_json(self._secrets, FORMAT)
-        noise = NoisePlan.from_json(stored["noise"]) if stored["noise"] else None
+        done = self._read_checkpoint()[0]["round"] if self._checkpoint.exists() else 0
+        noise = NoisePlan.from_json(stored["noise"], done) if stored["noise"] else None
         return Secrets(Key(bytes.fromhex(stored["key"])), noise, stored["fingerprint"])
 
     def write_secrets(self, secrets: Secrets) -> None:
@@ -110,16 +111,7 @@ class State:
         if not self._checkpoint.exists():
             self._check_nothing_released(self._checkpoint)
             return None
-        try:
-            with safe_open(self._checkpoint, "np") as file:
-                header = json.loads(file.metadata()["fedpriv"])
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
-            raise FedprivError(
-                f"{self._checkpoint} is damaged ({describe(error)}). "
-                "Begin a new run in a new folder"
-            ) from None
-        check_format(header.get("format"), FORMAT, self._checkpoint)
+        header, tensors = self._read_checkpoint()
         self._log_sizes, self._unlogged = header["log_sizes"], header["unlogged"]
         committed = self._log_sizes["public"] + len(self._unlogged["public"].encode())
         metrics = self._folder.metrics_file
@@ -132,6 +124,19 @@ class State:
         weights = tensors.pop("weights")
         optimizer = {name.removeprefix("optimizer."): value for name, value in tensors.items()}
         return Progress(header["round"], weights, optimizer, header["totals"])
+
+    def _read_checkpoint(self) -> tuple[Line, dict[str, Vector]]:
+        try:
+            with safe_open(self._checkpoint, "np") as file:
+                header = json.loads(file.metadata()["fedpriv"])
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise FedprivError(
+                f"{self._checkpoint} is damaged ({describe(error)}). "
+                "Begin a new run in a new folder"
+            ) from None
+        check_format(header.get("format"), FORMAT, self._checkpoint)
+        return header, tensors
 
     def _write_logs(self) -> None:
         """Write at the committed offset, so that doing it again after a kill changes nothing."""

@@ -117,7 +117,8 @@ def open_session(task: Task, plan: Plan, folder: RunFolder, began: float | None 
     if secrets is None:
         secrets = Secrets(Key.from_seed(plan.config.seed), plan.noise, _fingerprint(task))
         folder.write_config(plan.config)
-        state.write_secrets(secrets)
+    # Also on resuming: a plan in an earlier format must be stored anew before another round.
+    state.write_secrets(secrets)
     progress = state.restore()
     if progress is None:
         progress = Progress(0, get_weights(task.model))

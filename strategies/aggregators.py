@@ -11,6 +11,7 @@ from fedpriv.compressors.protocol import Compressor
 from fedpriv.errors import PayloadError
 from fedpriv.learning.optimizers import Vector
 from fedpriv.noise.streams import NoiseStream
+from fedpriv.numerics.rounding import to_grid
 
 # Honest nodes clip a little inside the bound, so this allows for rounding and no more.
 _ROUNDING = 1e-6
@@ -75,6 +76,7 @@ class SumAggregator:
     clip: float
     denominator: float
     noise: NoiseStream | None  # None for the reference without privacy
+    step: float = 0.0  # of the public grid, in clips
 
     def mean(
         self, round: int, offered: Sequence[Contribution]
@@ -91,4 +93,6 @@ class SumAggregator:
             if np.linalg.norm(in_clips) <= part.clients * (1 + _ROUNDING):  # false for NaN
                 total += in_clips
                 sound.append(part)
+        if self.noise is not None:
+            total = to_grid(total, self.step)
         return (total * (self.clip / self.denominator)).astype(np.float32), sound

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from fedpriv.errors import FedprivError, PayloadError
 from fedpriv.learning.optimizers import ServerOptimizer, Vector
 from fedpriv.numerics.randomness import Key
+from fedpriv.numerics.rounding import grid_step
 from fedpriv.plan.frozen import Plan
 from fedpriv.strategies.aggregators import Aggregator, Contribution, ReportAggregator, SumAggregator
 from fedpriv.wire import RECORD_KEY, WEIGHTS_KEY, Reply, Request, Terms, flatten
@@ -122,7 +123,8 @@ def strategy_for(plan: Plan, key: Key, cohorts: Cohorts) -> RoundStrategy:
         aggregator = ReportAggregator(terms.encoding.compressor(plan.dim), clip)
     else:
         noise = plan.noise.stream(key.derive("noise"), plan.dim) if plan.noise else None
-        aggregator = SumAggregator(plan.dim, clip, plan.expected_cohort, noise)
+        step = grid_step(plan.noise.noise_multiplier) if plan.noise else 0.0
+        aggregator = SumAggregator(plan.dim, clip, plan.expected_cohort, noise, step)
     return RoundStrategy(terms, aggregator, plan.optimizer(), cohorts)
 
 

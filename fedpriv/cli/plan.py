@@ -40,7 +40,7 @@ def command(
         int | None, typer.Option(help="The model's parameters, to plan within a memory budget.")
     ] = None,
     memory_mb: Annotated[
-        float | None, typer.Option(help="Memory for noise, with --dim. Default: 2048.")
+        float | None, typer.Option(help="Memory for noise, with --dim. Default: 4096.")
     ] = None,
     json: Json = False,
 ) -> None:
@@ -102,5 +102,5 @@ def _progress_when_slow() -> Iterator[Callable[[int, int, str], None]]:
 def _memory(plan: "NoisePlan", dim: int | None) -> str:
     if plan.memory == 0:
         return "none" if plan.bands == 1 else "none (regenerated)"
-    size = f", {plan.memory * dim * 4 / 2**20:,.1f} MB" if dim else ""
+    size = f", {plan.memory * dim * 8 / 2**20:,.1f} MB" if dim else ""
     return f"{plan.memory} vector{'s' * (plan.memory > 1)}{size}"

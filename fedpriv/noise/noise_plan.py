@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fedpriv.noise.streams import NoiseStream
 
 CENTRAL_MECHANISMS = tuple(MECHANISMS)
-_FORMAT = 1
+_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class NoisePlan:
     memory: int
     factorization: Factorization = dataclasses.field(repr=False)
     milestones: tuple[tuple[int, float], ...] = dataclasses.field(default=(), repr=False)
+    float32_rounds: int = dataclasses.field(default=0, repr=False)
 
     def epsilon_after(self, round: int) -> float:
         """An upper bound on the ε that the first `round` rounds have spent, at the plan's δ."""
@@ -78,6 +79,7 @@ class NoisePlan:
             key=key,
             dim=dim,
             buffered=self.memory > 0,
+            float32_rounds=self.float32_rounds,
         )
 
     def figures(self) -> dict[str, Any]:
@@ -93,14 +95,18 @@ class NoisePlan:
             "weights": list(self.factorization.weights),
             "rates": list(self.factorization.rates),
             "milestones": [list(milestone) for milestone in self.milestones],
+            "float32_rounds": self.float32_rounds,
         }
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "NoisePlan":
+    def from_json(cls, stored: Mapping[str, Any], rounds_done: int) -> "NoisePlan":
+        """A plan of format 1 drew the rounds that are done in float32."""
         try:
             fields = dict(stored)
-            if (version := fields.pop("format")) != _FORMAT:
+            if (version := fields.pop("format")) not in (1, _FORMAT):
                 raise ValueError(f"its format is {version!r}, not {_FORMAT}")
+            if version == 1:
+                fields["float32_rounds"] = rounds_done
             weights, rates = (tuple(map(float, fields.pop(key))) for key in ("weights", "rates"))
             factorization = Factorization(fields.pop("shape"), weights, rates)
             milestones = tuple((int(t), float(spent)) for t, spent in fields.pop("milestones"))
@@ -222,6 +228,8 @@ def _calibrated(request: Request, size: int) -> tuple[NoisePlan, bool]:
                 "bins, so it adds more noise than needed: choose a rounder number of bins"
             )
     gain = workload.noise_gain(noise)
+    fits = factorization.vectors <= request.most_vectors
+    regenerated = MECHANISMS[request.mechanism].regenerates and not fits
     plan = NoisePlan(
         mechanism=request.mechanism,
         sampling=request.sampling,
@@ -233,7 +241,7 @@ def _calibrated(request: Request, size: int) -> tuple[NoisePlan, bool]:
         rmse=sigma * gain,
         epsilon=request.epsilon,
         delta=request.delta,
-        memory=factorization.vectors if factorization.vectors <= request.most_vectors else 0,
+        memory=0 if regenerated else factorization.vectors,
         factorization=factorization,
         milestones=milestones,
     )

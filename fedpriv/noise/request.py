@@ -11,7 +11,7 @@ from fedpriv.noise.mechanisms import MECHANISMS
 from fedpriv.noise.sampling import SAMPLERS
 from fedpriv.noise.workload import MOST_ROUNDS, Workload, check_count
 
-DEFAULT_MEMORY_MB = 2048.0
+DEFAULT_MEMORY_MB = 4096.0
 _DEFAULT_BUFFERS, _MOST_BUFFERS = 4, 16
 _OPTIONS = ("buffers", "effort")
 # Limits of the search only. A regenerating stream pays one draw a band in every round.
@@ -71,8 +71,8 @@ def checked_request(
     for name in options:
         if name not in _OPTIONS:
             raise unknown("key of privacy.options", name, _OPTIONS)
+    size = _size(mechanism, workload.rounds, bands, options.get("buffers"), dim, memory_mb)
     most_vectors = _most_vectors(dim, memory_mb)
-    size = _size(mechanism, workload.rounds, bands, options.get("buffers"), most_vectors)
     effort = _effort(sampling, options.get("effort"))
     return Request(
         mechanism, workload, float(epsilon), float(delta), sampling, size, most_vectors, effort
@@ -84,7 +84,7 @@ def has_analysis(mechanism: str, sampling: str) -> bool:
     return sampling != "poisson" or mechanism == "dp-sgd"
 
 
-def _most_vectors(dim: int | None, memory_mb: float | None) -> int:
+def _most_vectors(dim: int | None, memory_mb: float | None, value_bytes: int = 8) -> int:
     if memory_mb is not None and not memory_mb >= 0:
         raise InputError(f"the noise memory must be at least 0 MB, but is {memory_mb}")
     if dim is None:
@@ -93,11 +93,18 @@ def _most_vectors(dim: int | None, memory_mb: float | None) -> int:
         return MOST_ROUNDS
     check_count("dim", dim, 2**62)
     budget = DEFAULT_MEMORY_MB if memory_mb is None else memory_mb
-    return int(min(budget * 2**20 / (4 * dim), MOST_ROUNDS))
+    return int(min(budget * 2**20 / (value_bytes * dim), MOST_ROUNDS))
 
 
-def _size(name: str, rounds: int, bands: int | None, buffers: Any, most_vectors: int) -> int | None:
-    mechanism = MECHANISMS[name]
+def _size(
+    name: str,
+    rounds: int,
+    bands: int | None,
+    buffers: Any,
+    dim: int | None,
+    memory_mb: float | None,
+) -> int | None:
+    mechanism, most_vectors = MECHANISMS[name], _most_vectors(dim, memory_mb)
     for key, value in (("bands", bands), ("buffers", buffers)):
         if value is not None and mechanism.sized_by != key:
             notice(f"{name} does not use {key}, so that setting is ignored")
@@ -116,11 +123,15 @@ def _size(name: str, rounds: int, bands: int | None, buffers: Any, most_vectors:
         size = min(bands, rounds)
         vectors = size - 1
     if vectors > most_vectors and not mechanism.regenerates:
-        raise OverBudget(
+        complaint = (
             f"{name} must keep {vectors} noise vectors, but the memory budget holds "
             f"{most_vectors}: raise it (privacy.noise_memory_mb), use fewer {mechanism.sized_by}, "
             "or use bisr, which can do without"
         )
+        # A budget that was worked out for float32 vectors must keep running.
+        if vectors > _most_vectors(dim, memory_mb, value_bytes=4):
+            raise OverBudget(complaint)
+        notice(f"{complaint}. The run goes over the budget, since a value takes 8 bytes")
     return int(size)
 
 

@@ -1,7 +1,7 @@
 """Rows of C⁻¹Z, a round at a time. Row t of Z is a pure function of the key and t.
 
-Vectors are stored as float32, but weights and sums are float64: the matrix that is applied is then
-the one that was accounted. The work goes block by block, so that it stays in the cache.
+Everything is float64, since float32's sparse values would show what is added to them. The work goes
+block by block, so that it stays in the cache.
 """
 
 from collections.abc import Iterator
@@ -14,8 +14,7 @@ from fedpriv.noise.sampling import check_round
 from fedpriv.numerics.jit import kernel
 from fedpriv.numerics.randomness import Key
 
-Vector = NDArray[np.float32]
-Sums = NDArray[np.float64]
+Vector = NDArray[np.float64]
 
 _BLOCK = 1 << 14
 
@@ -26,6 +25,9 @@ class NoiseStream:
     Rounds in order cost one draw each. Any other round first rebuilds the stored vectors: from
     the last p − 1 draws if C⁻¹ is banded, and from round 1 otherwise. A stream that is not
     `buffered` stores nothing and repeats p draws a round.
+
+    A run that the first release began drew its first `float32_rounds` in float32. Later rounds
+    cancel a part of that noise, so those rounds keep the very values that they had.
     """
 
     def __init__(
@@ -37,14 +39,16 @@ class NoiseStream:
         key: Key,
         dim: int,
         buffered: bool = True,
+        float32_rounds: int = 0,
     ) -> None:
         self._shape, self._scale = factorization.shape, scale
         self._weights, self._rates = np.array(factorization.weights), np.array(factorization.rates)
         self._rounds, self._key, self._dim = rounds, key, dim
+        self._float32_rounds = float32_rounds
         self._regenerates = not buffered and self._shape == "inverse-banded"
         vectors = 0 if self._regenerates else factorization.vectors
         # Each block's past is contiguous. Banded shapes keep round t in row t mod (p − 1).
-        self._past = [np.zeros((vectors, size), np.float32) for _, size in self._blocks()]
+        self._past = [np.zeros((vectors, size)) for _, size in self._blocks()]
         self._vectors = vectors
         self._done: int | None = 0
 
@@ -73,19 +77,25 @@ class NoiseStream:
         lags = np.arange(1, min(round, len(self._weights)))
         drawn = [0, *lags] if self._regenerates else [0]
         generators = [self._key.generator("noise", round - lag) for lag in drawn]
-        noise = np.empty(self._dim, np.float32)
+        noise = np.empty(self._dim)
         for (first, size), past in zip(self._blocks(), self._past, strict=True):
-            fresh = np.empty((len(drawn), size), np.float32)
-            for generator, row in zip(generators, fresh, strict=True):
-                generator.standard_normal(dtype=np.float32, out=row)
+            fresh = np.empty((len(drawn), size))
+            for lag, generator, row in zip(drawn, generators, fresh, strict=True):
+                if round - lag <= self._float32_rounds:
+                    row[:] = generator.standard_normal(size, np.float32)
+                else:
+                    generator.standard_normal(out=row)
             sums = self._filter(round, lags, fresh, past)
-            np.multiply(sums, self._scale, out=noise[first : first + size], casting="same_kind")
+            np.multiply(sums, self._scale, out=noise[first : first + size])
+        if round <= self._float32_rounds:
+            for values in (noise, *self._past):
+                values[:] = values.astype(np.float32)
         self._done = round
         return noise
 
-    def _filter(self, round: int, lags: NDArray[np.int64], fresh: Vector, past: Vector) -> Sums:
+    def _filter(self, round: int, lags: NDArray[np.int64], fresh: Vector, past: Vector) -> Vector:
         """One block of the row, after which `past` is ready for the next round."""
-        sums: Sums = fresh[0].astype(np.float64)
+        sums: Vector = fresh[0].copy()
         if self._regenerates:
             _add_rows(sums, fresh, lags, self._weights[lags])
         elif self._shape == "buffered":
@@ -100,7 +110,7 @@ class NoiseStream:
 
 
 @kernel
-def _add_rows(sums: Sums, rows: Vector, order: NDArray[np.int64], weights: Sums) -> None:
+def _add_rows(sums: Vector, rows: Vector, order: NDArray[np.int64], weights: Vector) -> None:
     """Add weighted rows, four to a pass. Rounding follows their order and not where they lie."""
     whole = len(order) - len(order) % 4
     for k in range(0, whole, 4):
@@ -115,7 +125,7 @@ def _add_rows(sums: Sums, rows: Vector, order: NDArray[np.int64], weights: Sums)
 
 
 @kernel
-def _decay_and_add(rows: Vector, rates: Sums, sums: Sums) -> None:
+def _decay_and_add(rows: Vector, rates: Vector, sums: Vector) -> None:
     for k in range(len(rates)):
         row, rate = rows[k], rates[k]
         for i in range(len(sums)):

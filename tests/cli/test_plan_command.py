@@ -26,7 +26,7 @@ def test_the_ranking_is_by_rmse_with_progress_on_standard_error(cli, monkeypatch
 
 
 def test_the_table_gives_memory_and_warns_about_rmse(cli):
-    outcome = cli(*RUN, "--bands", 8, "--dim", 2**18, "--memory-mb", 4)
+    outcome = cli(*RUN, "--bands", 10, "--dim", 2**17, "--memory-mb", 4)
     assert "4 vectors, 4.0 MB" in outcome.out and "none (regenerated)" in outcome.out
     assert "imperfect guide" in outcome.out
     assert "bsr is left out" in outcome.err and "bsr" not in outcome.out

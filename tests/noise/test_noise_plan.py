@@ -34,7 +34,7 @@ def test_a_stored_plan_spends_and_draws_the_same(mechanism, sampling):
     plan = plan_noise(mechanism, sampling=sampling, bands=3, **SMALL)
     spent = [plan.epsilon_after(round) for round in range(41)]
     assert spent == sorted(spent) and spent[0] == 0 < spent[1] and spent[-1] == 2
-    stored = NoisePlan.from_json(json.loads(json.dumps(plan.to_json(), allow_nan=False)))
+    stored = NoisePlan.from_json(json.loads(json.dumps(plan.to_json(), allow_nan=False)), 5)
     assert stored == plan == pickle.loads(pickle.dumps(plan))
     assert stored.epsilon_after(17) == spent[17]
     noise = [each.stream(Key.from_seed(0), 9).draw(20) for each in (plan, stored)]
@@ -49,10 +49,10 @@ def test_amplified_rounds_are_charged_without_amplification_until_the_total_is_l
     assert plan.epsilon_after(39) == 2
 
 
-@pytest.mark.parametrize("stored", [{}, {"format": 2}, {"format": 1, "weights": 3}])
+@pytest.mark.parametrize("stored", [{}, {"format": 3}, {"format": 1, "weights": 3}])
 def test_an_unreadable_stored_plan_is_refused(stored):
     with pytest.raises(InputError, match="stored noise plan"):
-        NoisePlan.from_json(stored)
+        NoisePlan.from_json(stored, 0)
 
 
 @given(
@@ -76,8 +76,8 @@ def test_amplification_favours_fewer_bands():
     assert amplified.bands < fixed.bands and amplified.rmse < 0.8 * fixed.rmse
 
 
-def test_the_memory_budget_limits_the_search_or_switches_to_regenerating():
-    three_vectors = {"dim": 2**18, "memory_mb": 3, **FASHION}
+def test_the_memory_budget_limits_the_search_or_switches_to_regenerating(notices):
+    three_vectors = {"dim": 2**17, "memory_mb": 3, **FASHION}
     assert (
         plan_noise("bsr", **three_vectors).bands,
         plan_noise("blt", **three_vectors).memory,
@@ -85,8 +85,10 @@ def test_the_memory_budget_limits_the_search_or_switches_to_regenerating():
     assert plan_noise("bisr", bands=4, **three_vectors).memory == 3
     assert plan_noise("bisr", bands=5, **three_vectors).memory == 0
     assert plan_noise("bisr", **three_vectors).rmse == plan_noise("bisr", **FASHION).rmse
-    with pytest.raises(InputError, match="must keep 4 noise vectors"):
-        plan_noise("bsr", bands=5, **three_vectors)
+    assert plan_noise("bsr", bands=7, **three_vectors).memory == 6
+    assert "goes over the budget" in notices()
+    with pytest.raises(InputError, match="must keep 7 noise vectors"):
+        plan_noise("bsr", bands=8, **three_vectors)
 
 
 def test_unused_settings_get_a_notice_every_time(notices):

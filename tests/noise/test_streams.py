@@ -1,4 +1,5 @@
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ def has_planned_covariance(plan, noise):
 def test_noise_has_the_planned_covariance_and_wrong_noise_does_not(mechanism):
     plan = planned(mechanism)
     noise = rows(plan)
-    assert noise.dtype == np.float32
+    assert noise.dtype == np.float64
     assert has_planned_covariance(plan, noise)
     assert not has_planned_covariance(plan, noise / 2)
     assert not has_planned_covariance(plan, noise * 0.97)
@@ -53,8 +54,18 @@ def test_noise_has_the_planned_covariance_and_wrong_noise_does_not(mechanism):
 def test_the_accounted_matrix_takes_the_noise_back_to_the_keys_draws(mechanism):
     plan = planned(mechanism)
     generators = (KEY.generator("noise", round) for round in range(1, ROUNDS + 1))
-    draws = [generator.standard_normal(DIM, np.float32) for generator in generators]
+    draws = [generator.standard_normal(DIM) for generator in generators]
+    np.testing.assert_allclose(whitened(plan, rows(plan)), draws, atol=1e-11)
+
+
+@pytest.mark.parametrize("mechanism", CENTRAL_MECHANISMS)
+@pytest.mark.parametrize("memory_mb", [None, 0])
+def test_later_rounds_cancel_the_float32_noise_that_a_run_began_with(mechanism, memory_mb):
+    plan = replace(planned(mechanism), float32_rounds=6, **{"memory": 0} if memory_mb == 0 else {})
+    kinds = [np.float32] * 6 + [np.float64] * (ROUNDS - 6)
+    draws = [KEY.generator("noise", t).standard_normal(DIM, k) for t, k in enumerate(kinds, 1)]
     np.testing.assert_allclose(whitened(plan, rows(plan)), draws, atol=1e-5)
+    assert plan.stream(KEY, DIM).draw(9).tobytes() == rows(plan)[8].tobytes()
 
 
 @given(st.sampled_from(CENTRAL_MECHANISMS), st.lists(st.integers(1, ROUNDS), max_size=8))
@@ -88,7 +99,7 @@ def test_a_stream_keeps_the_vectors_that_its_plan_says(mechanism, memory_mb):
         stream.draw(round)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak // (4 * dim) == plan.memory + 1
+    assert peak // (8 * dim) == plan.memory + 1
 
 
 def test_another_key_gives_other_noise_and_the_plans_end_is_kept():

@@ -81,7 +81,7 @@ def test_a_short_round_keeps_its_noise_and_its_denominator(small):
     plan = make_plan(small(CENTRAL), clients=400, dim=4)
     nobody, _, _ = train(plan, payloads())
     some, counts, _ = train(plan, payloads(None, np.float32([20, 0, 0, 0]).tobytes()))
-    assert (some - nobody)[0] == pytest.approx([0.5 * 20 / 100, 0, 0, 0], abs=1e-6)
+    assert (some - nobody)[0] == pytest.approx([0.5 * 20 / 100, 0, 0, 0], abs=1e-5)
     assert counts == {"reports": 40, "bytes": 16, "dropped": 0, "absent": 1}
     zero, counts, _ = train(plan, payloads(bytes(16), bytes(16)))
     assert np.array_equal(zero, nobody) and counts["reports"] == 100
