@@ -1,7 +1,5 @@
 """Loading what a simulation's config names: the data, its division and the model."""
 
-import copy
-
 from torch import nn
 
 from fedpriv.config import Config
@@ -9,6 +7,7 @@ from fedpriv.data.client_data import ClientData
 from fedpriv.data.federation import federate
 from fedpriv.data.sources import load_dataset
 from fedpriv.errors import notice
+from fedpriv.learning.isolation import private_copy
 from fedpriv.learning.learner import Learner
 from fedpriv.learning.models import OBJECT, build_model, checked
 from fedpriv.numerics.randomness import Key
@@ -29,7 +28,7 @@ def prepare(config: Config, model: nn.Module | None = None) -> tuple[Task, Clien
         seed = Key.from_seed(config.seed).public_seed("model")
         model = build_model(config.model.name, config.model.options, schema, seed)
     else:
-        model = checked(copy.deepcopy(model), schema)
+        model = checked(private_copy(model), schema)
     training = config.training
     reason = Learner(model, schema, training.local_steps, training.local_learning_rate).loop_reason
     if reason:

@@ -82,12 +82,14 @@ class Examples:
 
     inputs: NDArray[Any]
     targets: NDArray[Any]
+    clients: NDArray[Any] | None = None  # whose each held-out row is, where that is known
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def take(self, rows: NDArray[Any]) -> "Examples":
-        return Examples(self.inputs[rows], self.targets[rows])
+        clients = None if self.clients is None else self.clients[rows]
+        return Examples(self.inputs[rows], self.targets[rows], clients)
 
     def labelled(self) -> "Examples":
         usable = has_label(self.targets)

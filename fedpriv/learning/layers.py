@@ -22,7 +22,7 @@ def layer_stack(model: nn.Module, input_rank: int) -> list[nn.Module] | None:
         return None
     if not all(value.requires_grad for value in parameters):
         return None
-    if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+    if any(map(_runs_other_code, model.modules())):
         return None
     for layer in layers:
         if type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1):
@@ -30,6 +30,16 @@ def layer_stack(model: nn.Module, input_rank: int) -> list[nn.Module] | None:
         elif not _supported(layer, input_rank):
             return None
     return layers
+
+
+def _runs_other_code(module: nn.Module) -> bool:
+    """Through a hook, its own or every module's, or through a method that was replaced."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    hooked = any(
+        getattr(module, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}")
+        for kind in kinds
+    )
+    return hooked or any(map(callable, vars(module).values()))
 
 
 def _supported(layer: nn.Module, input_rank: int) -> bool:

@@ -1,7 +1,6 @@
 """Clients' updates, a batch at a time, with each client's failure kept from the others."""
 
 import contextlib
-import copy
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,9 +15,10 @@ from fedpriv.data.client_data import Batch
 from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError, describe
 from fedpriv.learning import gradients, layerwise
+from fedpriv.learning.isolation import Snapshot, private_copy
 from fedpriv.learning.layers import layer_stack
-from fedpriv.learning.models import blank_inputs
 from fedpriv.learning.pieces import Formed, Piece, quick_norms, row_writer
+from fedpriv.learning.probes import blank_inputs
 from fedpriv.learning.weights import Vector, set_weights, trainable
 
 NOT_FINITE = "their updates are not finite"
@@ -66,7 +66,7 @@ class Learner:
     def __init__(
         self, model: nn.Module, schema: Schema, steps: int, rate: float, device: str = "cpu"
     ) -> None:
-        self.model = copy.deepcopy(model).to(device)
+        self.model = private_copy(model).to(device)
         self.device = device
         self.dim = sum(value.numel() for value in trainable(model).values())
         self.loop_reason = ""
@@ -77,6 +77,7 @@ class Learner:
         self._input_size = int(np.prod(schema.input_shape))
         rank = len(schema.input_shape)
         self._layers = layer_stack(self.model, rank) if steps == 1 else None
+        self._snapshot = Snapshot(self.model)
         self._general = gradients.vectorised_updates
         if self._layers is None:
             self._fall_back_if_needed(schema)
@@ -112,6 +113,8 @@ class Learner:
 
     def load(self, weights: Vector) -> None:
         set_weights(self.model, weights)
+        if self._layers is None:
+            self._snapshot.accept_weights()
 
     def chunks(
         self, batch: Batch, health: Health | None = None, *, small: bool = False
@@ -134,17 +137,26 @@ class Learner:
         """The sum of the updates, each clipped to norm `clip`. Non-finite ones count as zero."""
         health, clip = health or Health(), clip * _INSIDE
         pieces, void = self._isolated(batch, health)
-        norms = quick_norms(pieces)
-        if health.observe_if_finite(norms, void):
-            weights = (clip / norms.clamp(min=clip)).masked_fill(self._tensor(void), 0)
-            return torch.cat([piece.weighted_sum(weights) for piece in pieces])
-        total = torch.zeros(self.dim, dtype=torch.float64, device=self.device)
-        for rows, own_void in self._rows(pieces, void, self._budget):
-            norms = _exact_norms(rows)
-            health.observe(norms, own_void)
-            sound = norms.isfinite()
-            total += (clip / norms[sound].clamp(min=clip)) @ rows[sound].double()
-        return total.float()
+        norms, skipped = quick_norms(pieces), self._tensor(void)
+        extreme = ~norms.isfinite()
+        weights = (clip / norms.clamp(min=clip)).masked_fill(skipped | extreme, 0)
+        ordinary = [piece.without(extreme) for piece in pieces] if extreme.any() else pieces
+        total = torch.cat([piece.weighted_sum(weights) for piece in ordinary])
+        norms = norms.double()
+        # Only the clients whose own quick norms fail take the exact way. The two differ where a
+        # client's examples cancel, so one client's size must not choose for another.
+        for client, row in self._each_row(pieces, extreme & ~skipped):
+            norms[client] = norm = _exact_norms(row)[0]
+            if norm.isfinite():
+                total += (row[0].double() * (clip / norm.clamp(min=clip))).float()
+        health.observe(norms, void)
+        return total
+
+    def _each_row(self, pieces: list[Piece], clients: Tensor) -> Iterator[tuple[int, Tensor]]:
+        for client in clients.nonzero()[:, 0].tolist():
+            row = torch.empty(1, self.dim, device=self.device)
+            row_writer(pieces, row)(client, client + 1)
+            yield client, row
 
     def _rows(self, pieces: list[Piece], void: Mask, values: int) -> Iterator[tuple[Tensor, Mask]]:
         size = max(1, min(len(void), values // self.dim))
@@ -168,7 +180,7 @@ class Learner:
             return layerwise.layerwise_updates(self._layers, *tensors)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            return [Formed(self._general(self.model, self._rate, *tensors))]
+            return [Formed(self._general(self.model, self._snapshot, self._rate, *tensors))]
 
     def _isolated(self, batch: Batch, health: Health | None) -> tuple[list[Piece], Mask]:
         """The updates, and which of them are void because their client failed or is empty."""

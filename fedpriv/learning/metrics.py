@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedpriv.data.examples import Examples, Schema
-from fedpriv.learning.layers import apply_layer, layer_stack
+from fedpriv.learning.scoring import predict_scores, probabilities, quick_scores
 
-_ROWS_AT_ONCE = 256
+__all__ = ["evaluate", "example_losses", "predict_scores", "probabilities"]
 
 
 def example_losses(scores: Tensor, targets: Tensor) -> Tensor:
@@ -20,25 +20,9 @@ def example_losses(scores: Tensor, targets: Tensor) -> Tensor:
     return -scores.log_softmax(-1).gather(-1, targets[:, None])[:, 0]
 
 
-@torch.no_grad()
-def predict_scores(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> Tensor:
-    """The model's outputs, shaped (rows, outputs), for inputs in their stored form."""
-    layers, chunks = layer_stack(model, len(schema.input_shape)), []
-    for start in range(0, len(stored), _ROWS_AT_ONCE):
-        flow = torch.from_numpy(schema.prepare(stored[start : start + _ROWS_AT_ONCE]))
-        for layer in layers or ():
-            flow = apply_layer(layer, flow)
-        chunks.append(flow if layers else model(flow))
-    return (torch.cat(chunks) if chunks else torch.empty(0)).reshape(-1, schema.outputs)
-
-
-def probabilities(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> NDArray[np.float64]:
-    return predict_scores(model, schema, stored).double().softmax(-1).numpy()
-
-
 def evaluate(model: nn.Module, schema: Schema, examples: Examples) -> dict[str, float | None]:
     """`loss` and `accuracy`, with `auc` for two classes and `rmse`, in the target's units."""
-    scores = predict_scores(model, schema, examples.inputs).double()
+    scores = quick_scores(model, schema, examples.inputs).double()
     targets = torch.tensor(examples.targets)
     loss = float(example_losses(scores, targets).mean())
     metrics = {"accuracy": np.nan, "loss": loss}

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from fedpriv import plugins
 from fedpriv.data.examples import Schema
-from fedpriv.errors import InputError, describe, unknown
+from fedpriv.errors import InputError, describe, notice, unknown
+from fedpriv.learning.layers import layer_stack
+from fedpriv.learning.probes import blank_inputs, mixes_rows, refuse_memory
 
 # The name that a config gives to a model passed in as a Python object.
 OBJECT = "object"
@@ -59,7 +60,9 @@ def convnet(
 MODELS: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "convnet": convnet}
 
 
-def build_model(name: str, options: Mapping[str, Any], schema: Schema, seed: int = 0) -> nn.Module:
+def build_model(
+    name: str, options: Mapping[str, Any], schema: Schema, seed: int = 0, *, trains: bool = True
+) -> nn.Module:
     """A checked model. Its factory gets `input_shape` and `outputs` if it names them."""
     if name == OBJECT:
         raise InputError("this run's model was a Python object: pass it again, as model=")
@@ -77,16 +80,14 @@ def build_model(name: str, options: Mapping[str, Any], schema: Schema, seed: int
             f"cannot build the model {name!r} ({describe(error)}). "
             "Check model.name and [model.options]"
         ) from error
-    return checked(model, schema)
+    return checked(model, schema, trains=trains)
 
 
-def blank_inputs(schema: Schema, *leading: int) -> np.ndarray[Any, Any]:
-    """Inputs of the right form that belong to nobody, for trying a model out."""
-    return np.ones((*leading, *schema.input_shape), np.int64 if schema.integer_inputs else "f4")
+def checked(model: object, schema: Schema, *, trains: bool = True) -> nn.Module:
+    """`model` as float32 and in evaluation mode, so that dropout is off and results repeat.
 
-
-def checked(model: object, schema: Schema) -> nn.Module:
-    """`model` as float32 and in evaluation mode, so that dropout is off and results repeat."""
+    Only a model that `trains` is refused for what it remembers, so a finished run always opens.
+    """
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}: return a torch.nn.Module")
     for name, layer in model.named_modules():
@@ -99,7 +100,6 @@ def checked(model: object, schema: Schema) -> nn.Module:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("the model has nothing to train: leave some parameters unfrozen")
     model = model.cpu().float().eval()
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     try:
         with torch.no_grad():
             shape = tuple(model(torch.from_numpy(blank_inputs(schema, 2))).shape)
@@ -113,10 +113,12 @@ def checked(model: object, schema: Schema) -> nn.Module:
             f"the model gives outputs shaped {shape[1:]} for one example, but the task needs "
             f"({schema.outputs},). Resize its last layer"
         )
-    for name, buffer in model.named_buffers():
-        if name not in buffers or not torch.equal(buffer, buffers[name]):
-            raise InputError(
-                f"the model's buffer {name!r} changes with its inputs, which would leak clients' "
-                "data. Keep it constant, or normalise with nn.GroupNorm or nn.LayerNorm"
+    if trains and layer_stack(model, len(schema.input_shape)) is None:
+        refuse_memory(model, schema)
+        if mixes_rows(model, schema):
+            notice(
+                "the model's output for a row depends on the other rows of its batch. Rows of "
+                "different people never share one, so each is scored alone. If that is not meant, "
+                "take no statistics over dimension 0, and give sequence layers batch_first=True"
             )
     return model

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedpriv.learning.precision import product
+
 # Covers float32 rounding where a client's terms cancel, so that a norm is never too small.
 _CANCELLATION = 1e-5
 # Beside a larger factor, one whose square underflows could still matter.
@@ -41,6 +43,9 @@ class Formed:
 
         return write
 
+    def without(self, clients: Tensor) -> "Formed":
+        return Formed(_zeroed(self.updates, clients))
+
     def squared_norms(self) -> Tensor:
         axes = list(range(1, self.updates.dim()))
         norms: Tensor = torch.linalg.vector_norm(self.updates, dim=axes)
@@ -48,7 +53,7 @@ class Formed:
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         if self.updates.dim() == 2:
-            return weights @ self.updates
+            return product(weights, self.updates)
         by_client = weights.view(-1, *[1] * (self.updates.dim() - 1))
         return (self.updates * by_client).sum(0).reshape(-1)
 
@@ -75,8 +80,11 @@ class Factored:
             )
         columns = buffer[:, first : first + self.size].unflatten(1, (self.left.shape[2], -1))
         return lambda start, stop: columns[: stop - start].copy_(
-            self.left[start:stop].mT @ self.right[start:stop]
+            product(self.left[start:stop].mT, self.right[start:stop])
         )
+
+    def without(self, clients: Tensor) -> "Factored":
+        return Factored(_zeroed(self.left, clients), _zeroed(self.right, clients))
 
     def squared_norms(self) -> Tensor:
         """Upper bounds, tight to rounding; infinite where float32 cannot be trusted with them."""
@@ -85,15 +93,22 @@ class Factored:
         bound: Tensor = (left * right).masked_fill(extreme, torch.inf).sum(1).square()
         if self.left.shape[1] == 1:
             return bound
-        exact = ((self.left @ self.left.mT) * (self.right @ self.right.mT)).sum((1, 2))
+        exact = (product(self.left, self.left.mT) * product(self.right, self.right.mT)).sum((1, 2))
         return exact + _CANCELLATION * bound
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         left = self.left * weights[:, None, None]
-        return (left.flatten(0, 1).T @ self.right.flatten(0, 1)).reshape(-1)
+        return product(left.flatten(0, 1).T, self.right.flatten(0, 1)).reshape(-1)
 
 
 Piece = Formed | Factored
+
+
+def _zeroed(values: Tensor, clients: Tensor) -> Tensor:
+    """A weight of zero does not do that to a NaN."""
+    kept = values.clone()
+    kept[clients] = 0
+    return kept
 
 
 def quick_norms(pieces: list[Piece]) -> Tensor:

@@ -28,5 +28,5 @@ def deployed_task(run_dir: Path, data: Path | None) -> Task | None:
         owned = conversion.read_held_out(data, schema, config.data.client_column)
         records = owned.held_out(one_per_client=True)
         notice(f"the server cannot see who trained: make sure that nobody in {data} did")
-    model = build_model(config.model.name, config.model.options, schema)
+    model = build_model(config.model.name, config.model.options, schema, trains=False)
     return Task(config, 0, schema, model, test, calibration=records)

@@ -1,0 +1,158 @@
+"""Undoing whatever a model's code did to the model, so that nothing outlives one client."""
+
+import copy
+import random
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_Container = dict[Any, Any] | list[Any] | deque[Any] | set[Any]
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """A deep copy, also of a model that keeps a computed tensor, as `weight_norm` does."""
+    kept = (value for module in model.modules() for value in vars(module).values())
+    computed = [value for value in kept if isinstance(value, Tensor) and not value.is_leaf]
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+
+
+class Snapshot:
+    """A model's weights, buffers and attributes at any depth, and those of its classes.
+
+    `restore` writes all of it back without looking, since no check sees every way to change it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._seen: dict[int, Any] = {}
+        self._tensors: dict[str, tuple[Tensor, Tensor, Tensor, bool]] = {}
+        self._arrays: dict[str, tuple[Any, Any]] = {}
+        self._containers: list[tuple[str, Any, Any]] = []
+        self._classes: list[tuple[type, dict[str, Any]]] = []
+        self._places: list[tuple[Any, Any]] = []  # of objects that only a fresh copy can restore
+        self._walk(model, "")
+        self._objects = self._copies([holder[key] for holder, key in self._places])
+
+    def _copies(self, objects: Any) -> Any:
+        return copy.deepcopy(objects, dict(self._seen)) if objects else objects
+
+    def _walk(self, value: Any, name: str) -> None:
+        if id(value) in self._seen:
+            return
+        if isinstance(value, tuple):
+            for place, item in enumerate(value):
+                self._walk(item, f"{name}.{place}")
+        if not isinstance(value, nn.Module | Tensor | np.ndarray | dict | list | deque | set):
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, nn.Module):
+            self._walk(vars(value), name)
+            for kind in type(value).__mro__:
+                self._walk_class(kind)
+        elif isinstance(value, Tensor):
+            memory = value.detach()
+            self._tensors[name] = (value, memory, memory.clone(), value.requires_grad)
+            self._walk(vars(value), name)
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable:
+                self._arrays[name] = (value, value.copy())
+        else:
+            self._walk_container(value, name)
+
+    def _walk_container(self, holder: _Container, name: str) -> None:
+        self._containers.append((name, holder, copy.copy(holder)))
+        if isinstance(holder, set):
+            return
+        for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            hidden = key in ("_modules", "_parameters", "_buffers")
+            self._walk(item, name if hidden else f"{name}.{key}".lstrip("."))
+            if id(item) not in self._seen and not isinstance(item, int | float | str | None):
+                with suppress(Exception):  # what cannot be copied, such as a lock, holds no data
+                    if self._copies([item])[0] is not item:
+                        self._places.append((holder, key))
+
+    def _walk_class(self, kind: type) -> None:
+        library = kind.__module__.partition(".")[0] in ("torch", "builtins", "abc", "typing")
+        if not library and id(kind) not in self._seen:
+            self._seen[id(kind)] = kind
+            self._classes.append((kind, dict(vars(kind))))
+            for key, item in vars(kind).items():
+                if not key.startswith("__"):
+                    self._walk(item, f"{kind.__name__}.{key}")
+
+    def accept_weights(self) -> None:
+        """From now on, restore the trainable weights to the values that they have now."""
+        for _, memory, saved, trained in self._tensors.values():
+            if trained:
+                saved.copy_(memory)
+
+    def restore(self) -> None:
+        for _, holder, saved in self._containers:
+            if holder or saved:
+                holder.clear()
+                (holder.update if isinstance(holder, dict | set) else holder.extend)(saved)
+        for (holder, key), fresh in zip(self._places, self._copies(self._objects), strict=True):
+            holder[key] = fresh
+        for kind, saved in self._classes:
+            for key in _rebound(dict(vars(kind)), saved):
+                setattr(kind, key, saved[key]) if key in saved else delattr(kind, key)
+        for array, saved in self._arrays.values():
+            array[...] = saved
+        for tensor, memory, saved, trained in self._tensors.values():
+            # An expanded tensor refuses writes, from the model as from here.
+            if 0 not in memory.stride() or memory.numel() == 1:
+                memory.copy_(saved)
+            tensor.data = memory
+            if tensor.is_leaf:
+                tensor.requires_grad, tensor.grad = trained, None
+            elif not trained:
+                tensor.detach_()
+
+    def changes(self) -> list[str]:
+        """The names of what has visibly changed, for messages."""
+        names = [n for n, (now, _, saved, _) in self._tensors.items() if not same(now, saved)]
+        names += [n for n, (now, saved) in self._arrays.items() if not np.array_equal(now, saved)]
+        copied = {(id(holder), key) for holder, key in self._places}
+        for name, holder, saved in self._containers:
+            if isinstance(holder, dict):
+                keys = [key for key in _rebound(holder, saved) if (id(holder), key) not in copied]
+                names += [f"{name}.{key}".lstrip(".") for key in keys]
+            elif list(map(id, holder)) != list(map(id, saved)):
+                names.append(name)
+        for kind, saved in self._classes:
+            names += [f"{kind.__name__}.{key}" for key in _rebound(dict(vars(kind)), saved)]
+        return names
+
+
+def _rebound(now: dict[Any, Any], before: dict[Any, Any]) -> list[Any]:
+    return [key for key in now | before if now.get(key, now) is not before.get(key, before)]
+
+
+def same(first: Tensor, second: Tensor) -> bool:
+    first, second = (t.detach().to_dense().nan_to_num() for t in (first, second))
+    return first.dtype == second.dtype and torch.equal(first, second)
+
+
+def seed_generators(seed: int, device: str = "cpu") -> None:
+    """Give the global generators, which a model's code draws from, a stream of one client's."""
+    torch.default_generator.manual_seed(seed)
+    if device != "cpu":
+        torch.cuda.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def borrowed_generators(device: str = "cpu") -> Iterator[None]:
+    """Leave the global generators as they were found."""
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng(devices=[] if device == "cpu" else [torch.device(device)]):
+            yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)

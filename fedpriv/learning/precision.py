@@ -1,0 +1,21 @@
+"""Matrix products that keep float32's precision, whatever torch has been told to trade away."""
+
+import torch
+from torch import Tensor
+
+
+def _cpu_rounds_coarsely() -> bool:
+    setting = getattr(torch.backends.mkldnn, "matmul", None)  # from torch 2.9 on
+    precision = setting.fp32_precision if setting else torch.get_float32_matmul_precision()
+    return precision not in ("none", "ieee", "highest") or torch.is_autocast_enabled("cpu")
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, for norms and clipped sums.
+
+    TF32 and bfloat16 are off by ten times the clip's margin or more. They apply to no float64
+    product, and a GPU has too many switches for them to trust that all are off.
+    """
+    if left.is_cpu and not _cpu_rounds_coarsely():
+        return left @ right
+    return (left.double() @ right.double()).float()

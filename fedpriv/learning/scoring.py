@@ -1,0 +1,107 @@
+"""A model's outputs for rows that belong to different people, each from its own row alone."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fedpriv.data.examples import Schema
+from fedpriv.learning.isolation import Snapshot, borrowed_generators, seed_generators
+from fedpriv.learning.layers import apply_layer, layer_stack
+from fedpriv.learning.probes import blank_inputs, mixes_rows
+
+_ROWS_AT_ONCE = 256
+
+Scorer = Callable[[Tensor], Tensor]
+
+
+def predict_scores(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> Tensor:
+    """The model's outputs, shaped (rows, outputs), for inputs in their stored form."""
+    with _scorer(model, schema) as score:
+        return _in_chunks(score, schema, stored)
+
+
+def quick_scores(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> Tensor:
+    """The same for test metrics, which are outside the guarantee and so may trust a trial."""
+    with _scorer(model, schema, trusting=True) as score:
+        return _in_chunks(score, schema, stored)
+
+
+def probabilities(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> NDArray[np.float64]:
+    """NaN for a row on which the model fails, so that one record cannot stop the others."""
+    blank = torch.from_numpy(blank_inputs(schema))
+
+    def forgiving(rows: Tensor) -> Tensor:
+        try:
+            return score(rows)
+        except Exception:
+            failed = torch.tensor([not _works(score, row[None]) for row in rows])
+            rows[failed] = blank
+            return score(rows).reshape(len(rows), -1).masked_fill(failed[:, None], torch.nan)
+
+    with _scorer(model, schema) as score:
+        return _in_chunks(forgiving, schema, stored).double().softmax(-1).numpy()
+
+
+def _in_chunks(score: Scorer, schema: Schema, stored: NDArray[Any]) -> Tensor:
+    chunks = [
+        score(torch.from_numpy(schema.prepare(stored[start : start + _ROWS_AT_ONCE])))
+        for start in range(0, len(stored), _ROWS_AT_ONCE)
+    ]
+    return (torch.cat(chunks) if chunks else torch.empty(0)).reshape(-1, schema.outputs)
+
+
+def _works(score: Scorer, rows: Tensor) -> bool:
+    try:
+        score(rows)
+    except Exception:
+        return False
+    return True
+
+
+@contextmanager
+def _scorer(model: nn.Module, schema: Schema, trusting: bool = False) -> Iterator[Scorer]:
+    layers = layer_stack(model, len(schema.input_shape))
+
+    def through_layers(flow: Tensor) -> Tensor:
+        for layer in layers or ():
+            flow = apply_layer(layer, flow)
+        return flow
+
+    with torch.no_grad(), borrowed_generators(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield through_layers if layers else _own_code_scorer(model, schema, trusting)
+
+
+def _own_code_scorer(model: nn.Module, schema: Schema, trusting: bool) -> Scorer:
+    """Chosen on blank inputs, so that nobody's row picks the method for the others."""
+    snapshot, blank = Snapshot(model), torch.from_numpy(blank_inputs(schema, 2))
+
+    def forgetting(score: Scorer) -> Scorer:
+        def call(inputs: Tensor) -> Tensor:
+            seed_generators(0)
+            try:
+                return score(inputs.clone()).clone()
+            finally:
+                snapshot.restore()
+
+        return call
+
+    if trusting and not mixes_rows(model, schema):
+        return forgetting(model)
+    # A model that cannot take a batch of one row gets the row twice.
+    copies = 1 if _works(forgetting(model), blank[:1]) else 2
+
+    def alone(row: Tensor) -> Tensor:
+        output: Tensor = model(torch.stack([row] * copies))
+        return output.reshape(copies, schema.outputs)[0]
+
+    vectorised = forgetting(torch.vmap(alone))
+    if _works(vectorised, blank):
+        return vectorised
+    return lambda rows: torch.stack([forgetting(alone)(row) for row in rows])
