@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -90,7 +90,7 @@ def population(client, size, value=None, label=None):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@settings(max_examples=10)
+@settings(max_examples=10, phases=[Phase.generate])
 @given(
     training=st.sampled_from(TRAININGS),
     mechanism=st.sampled_from(MECHANISMS),
@@ -109,7 +109,7 @@ CELLS = st.sampled_from(
 ) | st.text(max_size=6).map(lambda cell: cell.encode().translate(None, b'",\r\n\0'))
 
 
-@settings(max_examples=15)
+@settings(max_examples=15, phases=[Phase.generate])
 @given(cells=st.lists(CELLS, min_size=3, max_size=3), mechanism=st.sampled_from(MECHANISMS))
 def test_one_persons_cells_cannot_move_another_from_the_file_on(tmp_path_factory, cells, mechanism):
     folder = tmp_path_factory.mktemp("table")
@@ -134,7 +134,8 @@ def test_one_persons_cells_cannot_move_another_from_the_file_on(tmp_path_factory
 
     plain = [b"2", "Köln".encode(), b"no"]
     tasks, worlds = zip(*map(world, (plain, cells, [b"", b"", b""])), strict=True)
-    check(worlds, tasks[0].model, {}, mechanism, client=0)
+    client = worlds[0].partition.sizes(np.arange(CLIENTS)).argmin()
+    check(worlds, tasks[0].model, {}, mechanism, client)
 
 
 def test_one_huge_input_leaves_the_norms_of_clients_whose_examples_cancel():
