@@ -20,6 +20,7 @@ from fedpriv.reports.publish import publish
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runtime.pool import Pool
 from fedpriv.server.calibration.in_run import calibrate_if_asked
+from fedpriv.server.calibration.spend_book import SpendBook
 from fedpriv.server.checkpoints import Line, Progress, Secrets, State
 
 # Called after each round with its public line of metrics, and the number of rounds.
@@ -39,6 +40,7 @@ class Task:
     calibration: Examples | None = None
     caveats: tuple[str, ...] = ()
     data_fingerprint: int = 0
+    spend_book: SpendBook | None = None  # a deployment's, whose calibration records outlive a run
 
     @property
     def dim(self) -> int:

@@ -34,12 +34,19 @@ class Owned:
     owners: NDArray[np.int64] | None = None
 
     def held_out(self, *, one_per_client: bool = False) -> Examples:
-        """The examples that have a target; for calibration, each client's first."""
-        rows = np.flatnonzero(has_label(self.examples.targets))
-        if one_per_client and self.owners is not None:
-            rows = rows[np.sort(np.unique(self.owners[rows], return_index=True)[1])]
-        if not len(rows):
+        """The examples that have a target; for calibration, each client's first.
+
+        There a client without any target keeps its place, so that it moves nobody else's record.
+        """
+        usable = has_label(self.examples.targets)
+        if not usable.any():
             raise InputError(f"{self.source} has no row with a usable target. Check that column")
+        rows = np.flatnonzero(usable)
+        if one_per_client:
+            owners = np.arange(len(usable)) if self.owners is None else self.owners
+            labelled_first = np.lexsort((~usable, owners))
+            firsts = labelled_first[np.unique(owners[labelled_first], return_index=True)[1]]
+            rows = firsts[np.argsort(np.unique(owners, return_index=True)[1])]
         return self.examples.take(rows)
 
 

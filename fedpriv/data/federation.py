@@ -77,8 +77,8 @@ def federate(dataset: Dataset, config: Config) -> Federation:
         count = max(1, round(data.validation * len(left)))
         validation = dataset.train.take(set_aside(count, "data.validation").order)
     assert test is not None
-    test, calibration = test.labelled(), calibration and calibration.labelled()
-    validation = validation and validation.labelled()
+    # A calibration record without a label keeps its place: the job counts it as a row of zeros.
+    test, validation = test.labelled(), validation and validation.labelled()
     if not test:
         raise InputError("no test row has a usable target. Check data.target, or raise data.test")
 

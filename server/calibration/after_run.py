@@ -57,9 +57,11 @@ def calibrate(
                 epsilon=epsilon,
                 delta=delta,
                 inner_size=inner_size or config.calibration.inner_size,
+                planned=task.config.calibration.records,
                 key=Key.from_seed(config.seed),
                 seeded=config.seed is not None,
                 pool=pool,
+                book=task.spend_book,
             )
 
 

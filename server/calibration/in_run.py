@@ -7,6 +7,7 @@ import numpy as np
 
 from fedpriv.config import Config
 from fedpriv.data.examples import Examples, Schema
+from fedpriv.data.table import operator_notice
 from fedpriv.errors import InputError, notice
 from fedpriv.learning.metrics import probabilities
 from fedpriv.numerics.randomness import Key
@@ -20,10 +21,17 @@ if TYPE_CHECKING:
 
     from fedpriv.server.session import Task
 
+_MOST_CLASSES = 1000
+
 
 def check_classification(schema: Schema) -> None:
     if schema.task != "classification":
         raise InputError("only a classifier can be calibrated: leave [calibration] out")
+    if schema.outputs > _MOST_CLASSES:
+        raise InputError(
+            f"calibration takes up to {_MOST_CLASSES:,} classes, since its map has a number for "
+            f"each pair, but there are {schema.outputs:,}: leave [calibration] out"
+        )
 
 
 def checked_calibration(config: Config, schema: Schema, records: Examples | None) -> Config:
@@ -40,8 +48,14 @@ def checked_calibration(config: Config, schema: Schema, records: Examples | None
             "calibration.epsilon needs records: set calibration.records to a number of clients "
             "to set aside, or calibration.data to a file"
         )
-    delta = table.delta or 10.0 ** -max(5, math.ceil(math.log10(10 * len(records))))
+    # δ is published, so it follows the config's number of records and never a file's.
+    delta = table.delta or 10.0 ** -max(5, math.ceil(math.log10(10 * (table.records or 1))))
     Settings(table.epsilon, delta, table.inner_size)
+    if delta * len(records) > 0.1:
+        operator_notice(
+            f"calibration.delta = {delta:g} is large for this many records. "
+            "Set it to a tenth of 1 ÷ their number, or less"
+        )
     return config.replace({"calibration.delta": delta})
 
 
@@ -81,7 +95,9 @@ def calibrate_if_asked(folder: RunFolder, task: "Task", key: Key, pool: Pool) ->
         epsilon=table.epsilon,
         delta=table.delta,
         inner_size=table.inner_size,
+        planned=table.records,
         key=key,
         seeded=task.config.seed is not None,
         pool=pool,
+        book=task.spend_book,
     )

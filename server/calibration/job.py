@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedpriv.errors import InputError, notice
 from fedpriv.files import write_atomically
+from fedpriv.numerics import rounding
 from fedpriv.numerics.randomness import Key
 from fedpriv.regression.fastmix import SEEDED
 from fedpriv.regression.problem import Floats, Map, Problem
@@ -20,6 +21,7 @@ from fedpriv.runs import probability_map as stored
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runtime.pool import Pool
 from fedpriv.server.calibration.fit import calibration_problem, calibration_settings, fit_map
+from fedpriv.server.calibration.spend_book import SpendBook
 
 Record = dict[str, Any]
 
@@ -46,20 +48,26 @@ def calibrate_run(
     epsilon: float,
     delta: float,
     inner_size: int | None,
+    planned: int | None,
     key: Key,
     seeded: bool,
     pool: Pool,
+    book: SpendBook | None = None,
 ) -> Record:
-    """Spend (ε, δ) on a new map, and return the summary's entry. The caller holds the folder."""
-    count, classes = records.probabilities.shape
+    """Spend (ε, δ) on a new map, and return the summary's entry. The caller holds the folder.
+
+    `planned` is the number of records that the config asks for. A file's own count is never
+    published. A deployment's `book` holds what its other runs have spent.
+    """
+    classes = records.probabilities.shape[1]
     settings = calibration_settings(classes, epsilon, delta, inner_size)
     record = read_record(folder) or {"spends": [], "map": None, "before": None, "after": None}
     spends = record["spends"]
     spend = {
         "epsilon": float(epsilon),
         "delta": float(delta),
-        "records": count,
-        "inner_size": min(inner_size or count, count),
+        "records": planned,
+        "inner_size": min(filter(None, (inner_size, planned)), default=None),
         "seeded": seeded,
     }
     # A job that was cut short, and is repeated with the same key, records and settings, draws the
@@ -67,7 +75,9 @@ def calibrate_run(
     pending = {**spend, "pending": _receipt(key, records, spend)}
     if spends[-1:] != [pending]:
         spends.append(pending)
-    record["privacy"] = _total(spends)
+    if book is not None:
+        record["earlier"] = book.enter(folder, record)
+    record["privacy"] = _total(spends, record.get("earlier", []))
     stored.write_calibration(folder.path, record)
     _update_summary(folder, record)
 
@@ -82,7 +92,7 @@ def calibrate_run(
     if kept < 0.5:
         notice(
             f"the calibration job's correction was mostly noise, so only {kept:.0%} of it is kept. "
-            f"If the model needs one, use more records than {count:,}, or a larger ε"
+            "If the model needs one, use more records, or a larger ε"
         )
     return publish(folder, record)
 
@@ -91,7 +101,7 @@ def read_record(folder: RunFolder) -> Record | None:
     """The stored record, which must hold every spend that the summary knows of."""
     record = stored.read_calibration(folder.path)
     known = folder.read_summary().get("calibration", {}).get("privacy", {}).get("jobs", 0)
-    if known > len(record["spends"] if record else ()):
+    if known > len([*record["spends"], *record.get("earlier", [])] if record else ()):
         raise InputError(
             f"{folder.path / stored.RECORD_FILE} is missing or older than summary.json, and holds "
             "the privacy already spent. Restore it"
@@ -114,13 +124,18 @@ def _receipt(key: Key, records: Predictions, spend: Record) -> str:
     return key.derive("receipt", digest.hexdigest()).material.hex()
 
 
-def _total(spends: list[Record]) -> Record:
+def _total(own: list[Record], earlier: list[Record]) -> Record:
+    spends = [*earlier, *own]
     epsilon, delta = (math.fsum(spend[name] for spend in spends) for name in ("epsilon", "delta"))
     caveats = [
         "This ε protects the calibration records, one a person, over all calibration jobs so far. "
         "It stands beside the training ε, which protects other people, and is not added to it.",
         "The metrics come from the test set, and are outside the guarantee.",
+        rounding.CAVEAT,
     ]
+    if earlier:
+        spent = math.fsum(spend["epsilon"] for spend in earlier)
+        caveats.append(f"It includes ε = {spent:g} from this deployment's other runs.")
     if any(spend["seeded"] for spend in spends):
         caveats.append(SEEDED)
     return {

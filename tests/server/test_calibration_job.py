@@ -125,7 +125,7 @@ def test_a_file_of_other_people_calibrates_a_run_that_set_none_aside(cli, tmp_pa
     _, labels = people(tmp_path / "others.csv", range(3000, 6000))
     raw = fedpriv.load(folder).predict_proba(tmp_path / "others.csv")
     result = cli("calibrate", folder, *BUDGET, "--data", tmp_path / "others.csv", "--json").json
-    assert result["spends"][0]["records"] == 3000
+    assert result["spends"][0]["records"] is None
     calibrated = fedpriv.load(folder).predict_proba(tmp_path / "others.csv")
     assert calibration_metrics(calibrated, labels)["ece"] < calibration_metrics(raw, labels)["ece"]
 
