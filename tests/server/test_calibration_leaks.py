@@ -5,9 +5,11 @@ import re
 
 import numpy as np
 import pytest
+from torch import nn
 
 import fedpriv
 from fedpriv.errors import InputError
+from fedpriv.regression.problem import Problem, gradient, local_map
 from fedpriv.runs.folder import RunFolder
 from fedpriv.server.calibration import job
 from fedpriv.server.calibration.spend_book import SpendBook
@@ -70,6 +72,38 @@ def test_a_record_without_a_label_moves_no_other(tmp_path, monkeypatch, source):
     zeroed = ~gapped.targets.any(axis=1)
     assert spends[0] == spends[1] and 5 < zeroed.sum() < 30 and not gapped.features[zeroed].any()
     np.testing.assert_array_equal(whole.targets[~zeroed], gapped.targets[~zeroed])
+
+
+class Centring(nn.Linear):
+    """Subtracts its batch's mean; if `sly`, only where a trial on ordinary inputs cannot see it."""
+
+    def __init__(self, sly):
+        super().__init__(3, 2)
+        self.sly = sly
+
+    def forward(self, x):
+        acts = (x.abs().max() > 1e5) | (not self.sly)
+        return super().forward(x - acts * x.mean(0))
+
+
+@pytest.mark.parametrize("sly", [False, True])
+def test_a_model_that_mixes_rows_keeps_one_records_bound(tmp_path, monkeypatch, sly):
+    problems, fit = [], job.fit_map
+    monkeypatch.setattr(job, "fit_map", lambda p, *more: problems.append(p) or fit(p, *more))
+    x = np.random.default_rng(0).normal(size=(600, 3)).astype(np.float32)
+    y, model = (x[:, 0] > 0).astype(int), Centring(sly)
+    for name, first in (("ordinary", 0), ("huge", 1e6), ("nan", np.nan)):
+        records = np.vstack([np.full((1, 3), first, np.float32), x[301:]])
+        arrays = {"x": x[:300], "y": y[:300], "x_calibration": records, "y_calibration": y[300:]}
+        np.savez(tmp_path / "data.npz", **arrays)
+        overrides = {"data.dataset": tmp_path / "data.npz", "calibration.epsilon": 1}
+        fedpriv.run(CONFIG, overrides, model=model, out=tmp_path / name, workers=0)
+
+    without = Problem(problems[0].features[1:], problems[0].targets[1:])
+    sums = [gradient(p, np.eye(2), 2**0.5, local_map(p)) for p in (without, *problems)]
+    for problem, total in zip(problems, sums[1:], strict=True):
+        np.testing.assert_array_equal(problem.features[1:], without.features)
+        assert np.linalg.norm(total - sums[0]) <= 2**0.5 + 1e-9
 
 
 def test_too_many_classes_are_refused_before_training(tmp_path):
