@@ -13,7 +13,14 @@ import numpy as np
 
 from fedpriv.compressors import packing
 from fedpriv.compressors.channels import Floats
-from fedpriv.compressors.protocol import Compressor, checked_rows, real_number, whole_number
+from fedpriv.compressors.protocol import (
+    Compressor,
+    at_report,
+    checked_rows,
+    has_report_coins,
+    real_number,
+    whole_number,
+)
 from fedpriv.errors import InputError, PayloadError, describe
 from fedpriv.numerics.clipping import clip_rows
 from fedpriv.numerics.jit import Array
@@ -38,11 +45,14 @@ class Custom:
     def for_round(self, round_number: int) -> "Custom":
         if not hasattr(self.inner, "for_round"):
             return self
-        with _blaming(f"{self.name}.for_round"):
-            inner = self.inner.for_round(round_number)
+        return self._derived("for_round", round_number)
+
+    def _derived(self, method: str, number: int) -> "Custom":
+        with _blaming(f"{self.name}.{method}"):
+            inner = getattr(self.inner, method)(number)
         codec = _wrap(self.name, inner, self.dim, self.epsilon, self.delta)
         if codec.bits != self.bits:
-            raise InputError(f"{self.name}.for_round changed `bits`: keep it the same every round")
+            raise InputError(f"{self.name}.{method} changed `bits`: keep it the same throughout")
         return codec
 
     def encode(self, x: Array, rng: np.random.Generator) -> bytes:
@@ -73,6 +83,11 @@ class Custom:
         return total
 
 
+class _WithReportCoins(Custom):
+    def from_report(self, first: int) -> Custom:
+        return self._derived("from_report", first)
+
+
 def make_custom(
     name: str,
     builder: Callable[..., Any],
@@ -94,11 +109,12 @@ def probe(name: str, codec: Compressor) -> tuple[float, float]:
     count = int(np.clip(2**21 // codec.dim, _PROBES, 512))
     payloads, total, error, gain = [], np.zeros(codec.dim), 0.0, 0.0
     try:
-        for _ in range(count):
+        for number in range(count):
             x = rng.standard_normal(codec.dim)
             x /= np.linalg.norm(x)
-            payloads.append(codec.encode(x[None], rng))
-            estimate = codec.decode_sum(payloads[-1], 1)
+            single = at_report(codec, number)
+            payloads.append(single.encode(x[None], rng))
+            estimate = single.decode_sum(payloads[-1], 1)
             error += float(np.mean((estimate - x) ** 2)) / count
             gain += float(estimate @ x) / count
             total += estimate if len(payloads) <= _PROBES else 0
@@ -110,6 +126,8 @@ def probe(name: str, codec: Compressor) -> tuple[float, float]:
         raise InputError(
             f"{name} decodes joined reports differently from single ones. Write each report's bits "
             "together, highest first as numpy.packbits does, and make decode_sum a sum over reports"
+            + ". After from_report(i), row r takes the coins of report i + r"
+            * has_report_coins(codec)
         )
     # A whole batch, with the edge cases that training meets, must encode too.
     codec.encode(np.outer([0, 0.5, 1], np.eye(1, codec.dim)).astype(np.float32), rng)
@@ -131,7 +149,8 @@ def _wrap(name: str, inner: Any, dim: int, epsilon: float, delta: float) -> Cust
             f"{name} claims ε = {claimed:g} and δ = {claimed_delta:g} a report, but was asked for "
             f"at most ε = {epsilon:g} and δ = {delta:g}. Use the values that it is given"
         )
-    return Custom(name, inner, dim, bits, claimed, claimed_delta)
+    kind = _WithReportCoins if has_report_coins(inner) else Custom
+    return kind(name, inner, dim, bits, claimed, claimed_delta)
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """The encoders' heavy work in torch, for rows that are on a GPU.
 
 Every random draw still comes from the caller's generator, in the compressor's own `report`, so the
-private channel is the one that the CPU path uses. Only a few numbers a row leave the device. The
-mechanisms that send d floats, and users' classes, work on a copy in main memory.
+private channel is the one that the CPU path uses. Only a small part of each row leaves the device.
+The mechanisms that send d floats, and users' classes, work on a copy in main memory.
 """
 
 import math
@@ -23,6 +23,7 @@ from fedpriv.compressors.kashin import (
     Frame,
     Kashin,
 )
+from fedpriv.compressors.projected import Projected, Projections
 from fedpriv.compressors.protocol import Compressor
 from fedpriv.compressors.sstq import OnKashinFrame
 from fedpriv.compressors.vqsgd import Vqsgd
@@ -41,6 +42,8 @@ def encode_tensor(codec: Compressor, rows: torch.Tensor, rng: np.random.Generato
         return codec.report(len(rows), partial(coefficients, codec.frame, codec.kashin, rows), rng)
     if isinstance(codec, FrameCap):
         return codec.report(len(rows), partial(_pick_from_cap, codec, rows), rng)
+    if isinstance(codec, Projected):
+        return codec.report(len(rows), _project(codec, rows), rng)
     if isinstance(codec, Vqsgd):
         return codec.report(len(rows), partial(_walk, rows), rng)
     return codec.encode(rows.cpu().to(torch.promote_types(rows.dtype, torch.float32)).numpy(), rng)
@@ -92,13 +95,7 @@ def coefficients(frame: Frame, kashin: Kashin, rows: torch.Tensor, indices: Inte
 def _pick_from_cap(
     codec: FrameCap, rows: torch.Tensor, frames: Integers, ranks: Integers
 ) -> tuple[Integers, Floats]:
-    clipped, norms = _clip(rows)
-    values = torch.nn.functional.pad(clipped, (0, codec.size - codec.dim))
-    flips = _beside(rows, codec.flips[frames].view(np.uint8))
-    places = torch.arange(8, dtype=torch.uint8, device=rows.device)
-    for layer in range(flips.shape[1]):
-        flipped = (flips[:, layer, :, None] >> places & 1).flatten(1).bool()
-        values = hadamard(torch.where(flipped, -values, values))
+    values, norms = _clip_and_rotate(rows, codec.flips[frames], codec.size)
     sizes, cap = values.abs(), codec.response.favoured
     least = sizes.topk(cap, sorted=False).values.amin(1, keepdim=True)
     above, tied = sizes > least, sizes == least
@@ -106,6 +103,28 @@ def _pick_from_cap(
     index = (in_cap.cumsum(1) <= _beside(rows, ranks)[:, None]).sum(1, keepdim=True)
     members = 2 * index + (values.gather(1, index) < 0)
     return members[:, 0].cpu().numpy(), norms[:, 0].double().cpu().numpy()
+
+
+def _project(codec: Projected, rows: torch.Tensor) -> Projections:
+    for span in codec.blocks(0, len(rows)):
+        flips, frames = codec.rotations(span)
+        values, norms = _clip_and_rotate(rows[span], flips[frames], codec.size)
+        chosen = values.gather(1, _beside(rows, codec.coordinates(span)).long())
+        yield span, chosen.cpu().numpy(), norms[:, 0].double().cpu().numpy()
+
+
+def _clip_and_rotate(
+    rows: torch.Tensor, flips: Any, size: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row by its own flips; and a column of norms."""
+    clipped, norms = _clip(rows)
+    values = torch.nn.functional.pad(clipped, (0, size - rows.shape[1]))
+    flips = _beside(rows, flips.view(np.uint8))
+    places = torch.arange(8, dtype=torch.uint8, device=rows.device)
+    for layer in range(flips.shape[1]):
+        flipped = (flips[:, layer, :, None] >> places & 1).flatten(1).bool()
+        values = hadamard(torch.where(flipped, -values, values))
+    return values, norms
 
 
 def _walk(rows: torch.Tensor, distances: Floats) -> Integers:

@@ -4,7 +4,7 @@ import math
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,9 @@ class Compressor(Protocol):
     compressor with finitely many outputs may also have `weights`: an integer table whose rows are
     the distributions from which it draws, which the audit reads. One that draws continuous noise
     has `continuous = True`, and the run's statement then has a caveat about floating point.
+
+    One whose public coins differ from report to report has `from_report(i)`: the compressor whose
+    first row is report i of its round. Without that call a payload starts at report 0.
     """
 
     @property
@@ -75,6 +78,18 @@ class Analysed(Compressor, Protocol):
     @property
     def options(self) -> dict[str, Any]:
         """The options that make it again, with every default filled in."""
+
+
+def has_report_coins(codec: Compressor) -> bool:
+    """Whether client and server must agree on each report's number."""
+    return hasattr(codec, "from_report")
+
+
+def at_report(codec: Compressor, first: int) -> Compressor:
+    """The compressor for a payload that starts at this report of its round."""
+    return (
+        cast(Compressor, cast(Any, codec).from_report(first)) if has_report_coins(codec) else codec
+    )
 
 
 def checked_rows(x: Any, dim: int) -> NDArray[Any]:

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 from fedpriv import InputError, PayloadError
 from fedpriv.compressors import packing
+from fedpriv.compressors.protocol import at_report
 from fedpriv.compressors.registry import LOCAL_MECHANISMS, make_compressor
 
 every = pytest.mark.parametrize("name", LOCAL_MECHANISMS)
-FINITE = ["sstq", "sstq-laplace", "frame-cap", "sqkr", "vqsgd"]
+FINITE = ["sstq", "sstq-laplace", "frame-cap", "sqkr", "shared-cap", "rrsc", "vqsgd"]
 DIMS = st.sampled_from([1, 2, 7, 8, 9, 63, 64, 65, 127, 129, 1023, 1024, 1025, 2049])
 EPSILONS = st.floats(math.log(0.01), math.log(50)).map(math.exp)
 
@@ -56,7 +57,8 @@ def test_any_size_budget_and_rows_give_a_payload_that_decodes(name, dim, epsilon
     assert len(payload) == math.ceil(len(rows) * codec.bits / 8)
     total = codec.decode_sum(payload, len(rows))
     assert total.shape == (dim,) and np.isfinite(total).all()
-    singles = [codec.decode_sum(r.tobytes(), 1) for r in packing.split(payload, 9, codec.bits)]
+    reports = enumerate(packing.split(payload, 9, codec.bits))
+    singles = [at_report(codec, i).decode_sum(report.tobytes(), 1) for i, report in reports]
     np.testing.assert_allclose(sum(singles), total, atol=1e-5 * np.abs(singles).max())
     for damaged in (payload[:-1], payload + b"\0", b""):
         with pytest.raises(PayloadError):
@@ -123,12 +125,18 @@ def test_the_seed_and_round_make_the_frame_and_it_survives_pickling(name):
     codecs.append(make(name, 40, seed=1, **codecs[0].options).for_round(7).for_round(1))
     payloads = [codec.encode(rows, rng()) for codec in codecs]
     assert payloads[0] == payloads[3] == payloads[4]
-    assert len(set(payloads)) == (3 if name in FINITE[:4] else 1)
+    assert len(set(payloads)) == (1 if name in ("vqsgd", "privunit", "gaussian-local") else 3)
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("vqsgd", {}), ("frame-cap", {"frames": 3}), ("privunit", {}), ("gaussian-local", {})],
+    [
+        ("vqsgd", {}),
+        ("frame-cap", {"frames": 3}),
+        ("privunit", {}),
+        ("fastprojunit", {}),
+        ("gaussian-local", {}),
+    ],
 )
 def test_an_index_out_of_range_or_a_nan_is_refused(name, options):
     codec = make(name, 5, **options)
@@ -164,6 +172,9 @@ def test_rows_may_be_lists_integers_or_views_but_not_the_wrong_shape(name):
         ("sstq", {"kashin": 2}, "did you mean 'kashin_bound'"),
         ("sstq-laplace", {"unbiased": "yes"}, "true or false"),
         ("sqkr", {"kashin_bound": 1}, "kashin_bound"),
+        ("shared-cap", {"report_bits": 17}, "from 1 to 16"),
+        ("rrsc", {"report_bits": 2.5}, "report_bits"),
+        ("fastprojunit", {"projection": 0}, "projection"),
         ("vqsgd", {"colour": 1}, "takes no options"),
         ("gaussian-local", {}, "needs a delta"),
     ],

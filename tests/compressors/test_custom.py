@@ -1,5 +1,6 @@
 """Users' own classes: right ones work, and each way of being wrong gets its own message."""
 
+import copy
 import sys
 import types
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from fedpriv import InputError, PayloadError
+from fedpriv.compressors.protocol import has_report_coins
 from fedpriv.compressors.registry import make_compressor
 from fedpriv.compressors.report_plan import plan_reports
 
@@ -89,3 +91,40 @@ def test_mistaken_names_are_refused(plan):
     for name, words in [("nowhere:Codec", "cannot import"), ("math:pi", "not a class")]:
         with pytest.raises(InputError, match=words):
             make_compressor(name, dim=2, epsilon=1)
+
+
+class Signed(Plain):
+    """Every odd report is negated, by a public coin."""
+
+    first = 0
+
+    def from_report(self, first):
+        later = copy.copy(self)
+        later.first = first
+        return later
+
+    def signs(self, n):
+        return 1 - 2 * ((self.first + np.arange(n))[:, None] % 2)
+
+    def encode(self, x, rng):
+        return Plain.encode(self, x * self.signs(len(x)), rng)
+
+    def decode_sum(self, payload, n):
+        return (np.frombuffer(payload, np.float32).reshape(n, self.dim) * self.signs(n)).sum(axis=0)
+
+
+SIGNED = {name: value for name, value in vars(Signed).items() if not name.startswith("_")}
+
+
+def test_a_class_with_coins_for_each_report_stays_wrapped(plan):
+    assert not has_report_coins(plan().compressor(0))
+    planned = plan(SIGNED)
+    codec = planned.compressor(0).for_round(2).from_report(3)
+    sent = np.frombuffer(codec.encode(9 * np.eye(2, 6), None), np.float32).reshape(2, 6)
+    np.testing.assert_allclose(sent, np.eye(2, 6) * [[-1], [1]], rtol=1e-6)
+    assert planned.gain == pytest.approx(1)
+
+
+def test_coins_that_ignore_a_rows_place_in_the_payload_are_refused(plan):
+    with pytest.raises(InputError, match=r"row r takes the coins of report i [+] r"):
+        plan(SIGNED | {"signs": lambda self, n: 1 - 2 * (self.first % 2)})

@@ -11,9 +11,9 @@ from scipy.linalg import hadamard
 from scipy.stats import chisquare, kstest, norm
 
 from fedpriv.compressors import packing
+from fedpriv.compressors.caps import member_of_cap
 from fedpriv.compressors.channels import Channel, RandomizedResponse
 from fedpriv.compressors.codebook import optimised_codebook
-from fedpriv.compressors.frame_cap import member_of_cap
 from fedpriv.compressors.kashin import Kashin, public_frame
 from fedpriv.compressors.registry import make_compressor
 from fedpriv.numerics.clipping import clip_rows, float_rows

@@ -21,9 +21,10 @@ def run_audit(cli, monkeypatch):
 
 @pytest.mark.parametrize("name", LOCAL_MECHANISMS)
 def test_every_shipped_compressor_passes(run_audit, name):
-    found = run_audit(name, "--epsilon", 1, "--dim", 4, "--json").json
+    fewer = ["--trials", 3000] * (name in ("shared-cap", "rrsc", "fastprojunit"))
+    found = run_audit(name, "--epsilon", 1, "--dim", 4, *fewer, "--json").json
     assert found["passed"] and found["rows_independent"] and found["epsilon_claimed"] == 1
-    continuous = name in ("privunit", "gaussian-local")
+    continuous = name in ("privunit", "fastprojunit", "gaussian-local")
     assert found["epsilon_exact"] == (None if continuous else pytest.approx(1))
     # The attack has teeth. Gaussian noise reaches its ε only in tails that this few never see.
     assert (

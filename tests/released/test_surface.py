@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from ast import literal_eval
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,9 @@ def assert_takes_the_same_calls(old, new):
     by_name = {parameter["name"]: parameter for parameter in new}
     for place, parameter in enumerate(old):
         now = by_name.pop(parameter["name"])
+        if parameter["name"] == "mechanisms":  # by default "the shipped ones", which may grow
+            assert set(literal_eval(parameter["default"])) <= set(literal_eval(now["default"]))
+            parameter = parameter | {"default": now["default"]}
         assert parameter.items() <= now.items()
         assert parameter["kind"] not in BY_POSITION or new[place] is now
     assert all("default" in added or "VAR" in added["kind"] for added in by_name.values())

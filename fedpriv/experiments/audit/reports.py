@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from fedpriv.compressors import packing
 from fedpriv.compressors.channels import Floats
-from fedpriv.compressors.protocol import Compressor
+from fedpriv.compressors.protocol import Compressor, at_report, has_report_coins
 from fedpriv.numerics.clipping import clip_rows
 
 BATCH_VALUES = 2**20
 _WHOLE_REPORT_BYTES = 2
 _EDGE_BYTES = 32
+_REPORT_NUMBERS = 4
 
 
 @dataclass(frozen=True)
@@ -40,19 +41,25 @@ def observe(
     codec: Compressor, x: Floats, direction: Floats, trials: int, rng: np.random.Generator
 ) -> Reports:
     size = max(1, min(trials, BATCH_VALUES // codec.dim))
+    # A server chooses the reports' numbers, so it can ask with the same public coins every time.
+    numbers = _REPORT_NUMBERS if has_report_coins(codec) else 1
+    size = min(size, numbers) if numbers > 1 else size
     rows = np.tile(x.astype(np.float32), (size, 1))
-    known: dict[bytes, float] = {}
+    decoders = [at_report(codec, number) for number in range(numbers)]
+    known: dict[tuple[int, bytes], float] = {}
 
-    def along(report: bytes) -> float:
-        if report not in known:
-            known[report] = float(codec.decode_sum(report, 1) @ direction)
-        return known[report]
+    def along(number: int, report: bytes) -> float:
+        if (number, report) not in known:
+            known[number, report] = float(decoders[number].decode_sum(report, 1) @ direction)
+        return known[number, report]
 
     estimates, tokens = [], []
     for done in range(0, trials, size):
         count = min(size, trials - done)
         reports = packing.split(codec.encode(rows[:count], rng), count, codec.bits)
-        estimates += [along(report.tobytes()) for report in reports]
+        estimates += [along(i % numbers, report.tobytes()) for i, report in enumerate(reports)]
+        if numbers > 1 and codec.bits <= 8:
+            reports = np.column_stack([np.arange(count, dtype=np.uint8), reports])
         tokens.append(_tokens(reports))
         if codec.bits > 32:
             known.clear()

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedpriv.compressors import packing
 from fedpriv.compressors.custom import probe
-from fedpriv.compressors.protocol import Analysed, Compressor, one_of
+from fedpriv.compressors.protocol import Analysed, Compressor, at_report, one_of
 from fedpriv.compressors.registry import (
     LOCAL_MECHANISMS,
     make_compressor,
@@ -174,8 +174,9 @@ def measure(case: Case, rows: Array) -> Measurement:
         began = time.process_time()
         payload = current.encode(rows[:count], rng)
         seconds += time.process_time() - began
-        for report, x in zip(packing.split(payload, count, codec.bits), exact, strict=False):
-            miss = current.decode_sum(report.tobytes(), 1) - x
+        for i, report in enumerate(packing.split(payload, count, codec.bits)):
+            x = exact[i]
+            miss = at_report(current, i).decode_sum(report.tobytes(), 1) - x
             errors.append(float(miss @ miss) / case.dim)
             gains.append(float(miss @ x) + 1)
         if not case.reports and round_number % 4 == 0 and _precise(errors, gains):
