@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Annotated, TypeVar
 
 import typer
@@ -12,10 +12,26 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from fedpriv.errors import InputError
+from fedpriv.runtime.patching import output_to_errors
 
 T = TypeVar("T")
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+# While it is open, what libraries and users' modules print goes to standard error.
+diversion = ExitStack()
+
+
+def _keep_output_for_json(wanted: bool) -> bool:
+    if wanted:
+        diversion.enter_context(output_to_errors())
+    return wanted
+
+
+Json = Annotated[
+    bool,
+    typer.Option(
+        "--json", help="Print one JSON object and nothing else.", callback=_keep_output_for_json
+    ),
+]
 Workers = Annotated[
     int | None,
     typer.Option(min=0, help="Ray actors to use; 0 works in this process. Default: one a core."),
@@ -28,6 +44,7 @@ Overrides = Annotated[
 
 
 def print_json(result: object) -> None:
+    diversion.close()
     print(json.dumps(result, allow_nan=False))
 
 

@@ -9,6 +9,7 @@ import sys
 import click
 import typer
 
+from fedpriv.cli.common import diversion
 from fedpriv.errors import FedprivError, describe
 from fedpriv.lazy import rest_collector
 
@@ -57,6 +58,14 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
+def _explain(error: Exception) -> int:
+    if os.environ.get("FEDPRIV_DEBUG"):
+        raise error
+    if isinstance(error, FedprivError):
+        return _fail(str(error), error.exit_status)
+    return _fail(f"{describe(error)}. Set FEDPRIV_DEBUG=1 to see where it arose", 1)
+
+
 def main(arguments: list[str] | None = None) -> int:
     """Run one command and return its exit status: 0 done, 1 failed, 2 bad input."""
     logger, handler = logging.getLogger("fedpriv"), _NoticeHandler()
@@ -68,15 +77,15 @@ def main(arguments: list[str] | None = None) -> int:
         return 2
     except click.ClickException as error:
         return _fail(f"{error.format_message()} See --help.", error.exit_code)
-    except (click.Abort, KeyboardInterrupt):
+    except (click.Abort, KeyboardInterrupt) as error:
+        # Click takes any EOFError, such as a truncated file's, for the user's Ctrl-D.
+        if isinstance(error.__cause__, EOFError):
+            return _explain(error.__cause__)
         return _fail("interrupted", 130)
     except Exception as error:
-        if os.environ.get("FEDPRIV_DEBUG"):
-            raise
-        if isinstance(error, FedprivError):
-            return _fail(str(error), error.exit_status)
-        return _fail(f"{describe(error)}. Set FEDPRIV_DEBUG=1 to see where it arose", 1)
+        return _explain(error)
     finally:
+        diversion.close()
         logger.removeHandler(handler)
 
 
