@@ -4,17 +4,17 @@ import gc
 import importlib
 from collections.abc import Callable, Mapping
 
-_USUAL_THRESHOLD, _IMPORT_THRESHOLD = 700, 200_000
+_USUAL_THRESHOLD, IMPORT_THRESHOLD = 700, 200_000
 
 
 def rest_collector() -> None:
     """For processes of our own, where collections would take a good part of importing torch."""
-    gc.set_threshold(_IMPORT_THRESHOLD)
+    gc.set_threshold(IMPORT_THRESHOLD)
 
 
 def wake_collector() -> None:
     """Call it when the imports are done: a few objects in a cycle can hold a round's arrays."""
-    if gc.get_threshold()[0] == _IMPORT_THRESHOLD:
+    if gc.get_threshold()[0] == IMPORT_THRESHOLD:
         gc.freeze()
         gc.set_threshold(_USUAL_THRESHOLD)
 

@@ -1,24 +1,23 @@
 """A pool of single-threaded Ray actors. It only schedules: results never depend on its size."""
 
 import itertools
-import os
-import pickle
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import sys
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 from threadpoolctl import threadpool_limits
 
 from fedpriv import plugins
 from fedpriv.errors import FedprivError, describe
-from fedpriv.lazy import rest_collector, wake_collector
-from fedpriv.runtime.ray_launcher import ray_session
+from fedpriv.lazy import wake_collector
+from fedpriv.runtime.crew import Crew, NotHeld, Parcel, cluster_crew_size
+from fedpriv.runtime.ray_launcher import Workers, is_private, ray_session
 
 Held = TypeVar("Held")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-# The users' code that a shared value may need, and Ray's reference to the value.
-Parcel = tuple[plugins.Shipment, Any]
 
 _REPLACEMENTS_PER_TASK = 5
 _shared_ids = itertools.count()
@@ -36,7 +35,9 @@ class Shared(Generic[Held]):
 class Pool:
     """Runs `function(shared.value, item)` for many items, here, in this process."""
 
-    size = 1
+    @property
+    def size(self) -> int:
+        return 1
 
     def share(self, value: Held) -> Shared[Held]:
         return Shared(value)
@@ -67,38 +68,20 @@ class Pool:
         return [results[position] for position in range(len(results))]
 
 
-class _NotHeld:
-    """A new or replaced worker's answer, before it has been sent the shared value."""
-
-
-class _Worker:
-    """It takes no arguments: Ray cannot restart an actor whose arguments were large."""
-
-    def __init__(self) -> None:
-        rest_collector()
-        self._held: tuple[int, Any] = (-1, None)
-
-    def call(self, order: bytes, parcel: Parcel | None = None) -> Any:
-        function, item, shared_id = pickle.loads(order)
-        if self._held[0] != shared_id:
-            if parcel is None:
-                return _NotHeld()
-            import ray
-
-            code, reference = parcel
-            code.unpack()
-            self._held = (shared_id, ray.get(reference))
-            threadpool_limits(1)
-            wake_collector()
-        return function(self._held[1], item)
-
-
 class RayPool(Pool):
-    """The same on Ray actors. A dead actor is replaced, and its item is done again."""
+    """The same on Ray actors, as many as have a place. A dead one's items are done again."""
 
-    def __init__(self, size: int, actors: list[Any]) -> None:
-        self.size = size
-        self.actors = actors
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+
+    @property
+    def actors(self) -> list[Any]:
+        self._crew.gather()
+        return self._crew.ready
+
+    @property
+    def size(self) -> int:
+        return len(self.actors)
 
     def share(self, value: Held) -> Shared[Held]:
         import ray
@@ -114,7 +97,9 @@ class RayPool(Pool):
     ) -> Iterator[tuple[int, Result]]:
         import ray
 
-        waiting = enumerate(items)
+        crew, waiting = self._crew, enumerate(items)
+        again: deque[tuple[int, Item]] = deque()
+        deaths: Counter[int] = Counter()
         running: dict[Any, tuple[int, Item, Any]] = {}
 
         def submit(position: int, item: Item, actor: Any, *parcel: Parcel | None) -> None:
@@ -122,76 +107,91 @@ class RayPool(Pool):
             order = ray.cloudpickle.dumps((function, item, shared.id))
             running[actor.call.remote(order, *parcel)] = (position, item, actor)
 
-        def feed(actor: Any) -> None:
-            for position, item in itertools.islice(waiting, 1):
-                submit(position, item, actor)
+        def feed(*actors: Any) -> None:
+            for actor in actors:
+                if job := again.popleft() if again else next(waiting, None):
+                    submit(*job, actor)
 
-        for actor in self.actors * depth:
-            feed(actor)
-        while running:
-            task = ray.wait(list(running))[0][0] if len(running) > 1 else next(iter(running))
+        feed(*self.actors * depth)
+        while running or again:
+            if not running:
+                feed(*self.actors * depth)
+            awaited = [*crew.coming, *running]
+            task = ray.wait(awaited)[0][0] if len(awaited) > 1 else awaited[0]
+            if task in crew.coming:
+                if newcomer := crew.admit(task):
+                    feed(*[newcomer] * depth)
+                continue
             position, item, actor = running.pop(task)
-            result = _result(task)
-            if isinstance(result, _NotHeld):
+            try:
+                result = ray.get(task)
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from error
+            except ray.exceptions.RayError as error:
+                deaths[position] += 1
+                if deaths[position] > _REPLACEMENTS_PER_TASK:
+                    raise FedprivError(
+                        f"a Ray worker keeps dying ({describe(error)}), most often for lack of "
+                        "memory. Use fewer --workers"
+                    ) from error
+                crew.replace(actor)
+                again.append((position, item))
+                continue
+            if isinstance(result, NotHeld):
                 # Sent only on demand: tracking a reference on every call is slow.
                 submit(position, item, actor, shared.parcel)
-            else:
+                continue
+            if actor in crew.ready:
                 feed(actor)
-                yield position, result
-
-
-def _result(task: Any) -> Any:
-    import ray
-
-    try:
-        return ray.get(task)
-    except ray.exceptions.RayTaskError as error:
-        raise error.cause from error
-    except ray.exceptions.RayError as error:
-        raise FedprivError(
-            f"a Ray worker keeps dying ({describe(error)}), most often for lack of memory. "
-            "Use fewer --workers"
-        ) from error
+            yield position, result
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use, within its affinity and a container's CPU limit."""
+    from joblib import cpu_count
+
+    return int(cpu_count())
+
+
+def head_start(
+    workers: int | None, address: str | None, imports: Sequence[str]
+) -> AbstractContextManager[None]:
+    """Start a private Ray for `open_pool` to find, so that its workers import while we do.
+
+    Only two start unless more are asked for, since the work may not need more.
+    """
+    if workers == 0 or address is not None or "torch" in sys.modules:
+        return nullcontext()
+    cpus = workers or usable_cores()
+    return ray_session(cpus, None, Workers(early=workers or min(2, cpus), imports=imports))
 
 
 @contextmanager
 def open_pool(
-    workers: int | None, address: str | None = None, *, most: int | None = None, gpu: bool = False
+    workers: int | None,
+    address: str | None = None,
+    *,
+    most: int | None = None,
+    gpu: bool = False,
+    imports: Sequence[str] = (),
 ) -> Iterator[Pool]:
-    """`workers` actors: by default one a core, up to `most`. With 0, Ray is not started."""
-    wake_collector()
+    """`workers` actors: by default one a core, up to `most`. With 0, Ray is not started.
+
+    On a cluster the default is `most`, so that an autoscaler sees the need. Each actor imports
+    the modules in `imports` while it waits for work.
+    """
     if workers == 0:
+        wake_collector()
         with threadpool_limits(1):
             yield Pool()
         return
     size = workers or min(usable_cores(), most or usable_cores())
     with ray_session(size, address):
-        import ray
-
-        resources = ray.cluster_resources()
-        if address is not None and workers is None:
-            cores = max(1, int(resources.get("CPU", 1)))
-            size = min(cores, most or cores)
-        if size > resources.get("CPU", 0):
-            raise FedprivError(
-                f"the Ray cluster has {resources.get('CPU', 0):g} CPUs. "
-                "Use at most that many --workers"
-            )
-        actor_class = ray.remote(_Worker).options(
-            num_cpus=1,
-            num_gpus=1 / -(-size // max(1, resources.get("GPU", 0))) if gpu else 0,
-            max_restarts=-1,
-            max_task_retries=_REPLACEMENTS_PER_TASK,
-            scheduling_strategy="SPREAD",
-            enable_task_events=False,
-        )
-        actors: list[Any] = [actor_class.remote() for _ in range(size)]
+        if not is_private():
+            size = cluster_crew_size(workers, most)
+        crew = Crew(size, gpu=gpu, imports=imports)
+        wake_collector()
         try:
-            yield RayPool(size, actors)
+            yield RayPool(crew)
         finally:
-            for actor in actors:
-                ray.kill(actor)
+            crew.dismiss()

@@ -1,20 +1,27 @@
 """Starting or joining Ray without contacting any other host. The one user of Ray's internals."""
 
+import gc
 import logging
 import os
 import secrets
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from unittest import mock
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from fedpriv import offline
-from fedpriv.errors import FedprivError, InputError, describe
+from fedpriv.errors import FedprivError, InputError, describe, notice
+from fedpriv.lazy import IMPORT_THRESHOLD
+from fedpriv.runtime import patching
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1"
@@ -25,6 +32,20 @@ NO_TPU = {"TPU": 0}
 # Opts in to Ray's coming default, of which it would warn on every start.
 _QUIET = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _NEEDLESS_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor")
+_BOUND_PROCESS = Path(__file__).with_name("bound_process.py")
+# Ray insists on a process. This one waits on the pipe from its parent, and ends with it.
+_IDLE_AGENT = 'sh -c "read line"'
+_NO_PORT = -1
+_PRIVATE = "FEDPRIV_RAY_OWNER"
+
+
+@dataclass(frozen=True)
+class Workers:
+    """How a private Ray starts its worker processes."""
+
+    early: int | None = None  # those started before anything is asked; by default one a CPU
+    imports: Sequence[str] = ()  # what each imports as it starts
+    foreign: bool = False  # they run someone else's app, which may use any part of Ray
 
 
 @contextmanager
@@ -33,32 +54,19 @@ def loopback_only() -> Iterator[None]:
 
     Ray's API server probes cloud metadata addresses whatever its flags say, so it never starts.
     """
-    with ExitStack() as stack:
-        stack.enter_context(_environment({**offline.SILENT, **offline.LOOPBACK_ONLY, **_QUIET}))
+    with patching.environment({**offline.SILENT, **offline.LOOPBACK_ONLY, **_QUIET}):
         from ray._private import node, ray_constants
 
-        stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        for name in _NEEDLESS_PROCESSES:
-            stack.enter_context(mock.patch.object(node.Node, name, lambda *_, **__: None))
-        yield
+        skipped = dict.fromkeys(_NEEDLESS_PROCESSES, lambda *_, **__: None)
+        with (
+            patching.attributes(ray_constants, ENABLE_RAY_CLUSTER=False),
+            patching.attributes(node.Node, **skipped),
+        ):
+            yield
 
 
 @contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
-@contextmanager
-def ray_session(workers: int, address: str | None) -> Iterator[None]:
+def ray_session(cpus: int, address: str | None, workers: Workers | None = None) -> Iterator[None]:
     """Use the caller's Ray if it runs; else join `address`, or start a private one and end it."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
@@ -68,35 +76,131 @@ def ray_session(workers: int, address: str | None) -> Iterator[None]:
             # Ray installs its own handler and leaves it there.
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         if address is None:
-            _start(stack, workers)
+            _start(stack, cpus, workers or Workers())
         else:
             _join(stack, address)
         yield
 
 
-def _start(stack: ExitStack, workers: int) -> None:
+def is_private() -> bool:
+    """Whether this process started the running Ray, which then has no other user."""
+    return os.environ.get(_PRIVATE) == str(os.getpid())
+
+
+def autoscaler_limits() -> dict[str, int]:
+    """The resources to which the cluster may grow, where an autoscaler has published them."""
+    from ray._private.state import state
+    from ray.util.client import ray as client
+
+    return {} if client.is_connected() else state.get_max_resources_from_cluster_config() or {}
+
+
+def _start(stack: ExitStack, cpus: int, workers: Workers) -> None:
     stack.callback(_reload_token)  # last of all, once the token has left the environment
     # The token keeps this machine's other users from running code in the cluster.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    stack.enter_context(_environment({**token, **ONE_THREAD}))
+    stack.enter_context(patching.environment({**token, _PRIVATE: str(os.getpid())}))
     stack.enter_context(loopback_only())
+    from ray._private import node, services
+
+    folder = stack.enter_context(_session_folder())
+    if sys.platform == "linux" and not workers.foreign:
+        # Ray would spend a second on a graceful end. Our workers die with it, and hold nothing.
+        kill = node.Node.kill_all_processes
+        at_once = {"kill_all_processes": lambda own, **_: kill(own, check_alive=False, wait=True)}
+        stack.enter_context(patching.attributes(node.Node, **at_once))
+    _reload_token()
+    start = partial(_start_process, services.start_ray_process, workers)
+    with patching.attributes(services, start_ray_process=start):
+        _connect(
+            stack,
+            address="local",
+            num_cpus=cpus,
+            resources=dict(NO_TPU),
+            include_dashboard=False,
+            _temp_dir=folder,
+            _system_config={
+                "enable_metrics_collection": False,
+                "preload_python_modules": list(workers.imports),
+            },
+        )
+
+
+def _start_process(start: Any, workers: Workers, command: list[str], kind: str, **rest: Any) -> Any:
+    """Ray has no settings for the children of its node manager, so its command line is changed."""
+    if kind == "raylet":
+        changed = _node_flags(dict(flag.partition("=")[::2] for flag in command[1:]), workers)
+        kept = [flag for flag in command if flag.partition("=")[0] not in changed]
+        command = [*kept, *(f"{flag}={value}" for flag, value in changed.items())]
+        threshold = gc.get_threshold()[0] if workers.foreign else IMPORT_THRESHOLD
+        own = {**ONE_THREAD, "FEDPRIV_GC_THRESHOLD": str(threshold)}
+        rest["env_updates"] = {**(rest.get("env_updates") or {}), **own}
+    return start(command, kind, **rest)
+
+
+def _node_flags(flags: dict[str, str], workers: Workers) -> dict[str, str]:
     import ray
 
+    def bound(flag: str, script: str) -> dict[str, str]:
+        path = Path(ray.__file__).with_name("_private") / script
+        before, after = map(subprocess.list2cmdline, ([path], [_BOUND_PROCESS, path]))
+        return {flag: flags[flag].replace(before, after)}
+
+    def left_out(flag: str, *ports: str) -> dict[str, str]:
+        """An agent is one more Python process to start. The node waits to be told its ports."""
+        core: Any = ray._raylet
+        for port in ports:
+            name = getattr(core, f"{port}_PORT_NAME")
+            core.persist_port(flags["--session_dir"], flags["--node_id"], name, _NO_PORT)
+        return {flag: _IDLE_AGENT}
+
+    changed = bound("--python_worker_command", "workers/default_worker.py")
+    changed |= left_out(
+        "--dashboard_agent_command", "METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"
+    )
+    if workers.foreign:
+        return changed | bound("--runtime_env_agent_command", "runtime_env/agent/main.py")
+    changed |= left_out("--runtime_env_agent_command", "RUNTIME_ENV_AGENT")
+    if workers.early is not None:
+        changed["--num_prestart_python_workers"] = str(workers.early)
+    return changed
+
+
+@contextmanager
+def _session_folder() -> Iterator[str]:
+    """Ray may spill clients' data here, so the folder goes even if this process is killed."""
     # Unix socket paths are limited to 107 bytes, so a long TMPDIR cannot be used.
     short = len(tempfile.gettempdir()) <= 20
     folder = tempfile.mkdtemp(prefix="fedpriv-", dir=None if short else "/tmp")
-    stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    stack.callback(ray.shutdown)
-    _reload_token()
-    ray.init(
-        address="local",
-        num_cpus=workers,
-        resources=dict(NO_TPU),
-        include_dashboard=False,
-        log_to_driver=False,
-        logging_level=logging.ERROR,
-        _temp_dir=folder,
-    )
+    with subprocess.Popen(
+        ["sh", "-c", 'read line || { sleep 1; rm -rf -- "$0"; }', folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as janitor:
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            janitor.kill()
+
+
+def _connect(stack: ExitStack, **options: Any) -> None:
+    """Ray prints its warnings to standard output, which belongs to the caller's results."""
+    import ray
+    from ray._private import worker
+
+    stack.enter_context(patching.attributes(worker, print_to_stdstream=_relay))
+    # Its compiled core logs to the descriptor itself while it has no log file.
+    stack.callback(patching.output_to_errors()(ray.shutdown))
+    with patching.output_to_errors():
+        ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+
+
+def _relay(batch: dict[str, Any], ignore_prefix: bool) -> None:
+    for text in batch["lines"]:
+        notice(f"Ray says: {' '.join(text.split())[:300]}")
 
 
 def _reload_token() -> None:
@@ -120,10 +224,7 @@ def _join(stack: ExitStack, address: str) -> None:
             ) from None
     if host in ("localhost", "[::1]") or host.startswith("127."):
         stack.enter_context(loopback_only())
-    import ray
-
-    stack.callback(ray.shutdown)
     try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        _connect(stack, address=address)
     except (ConnectionError, RuntimeError) as error:
         raise FedprivError(f"cannot join the Ray cluster at {address}: {describe(error)}") from None

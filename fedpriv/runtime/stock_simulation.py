@@ -4,14 +4,15 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 from fedpriv.runtime.pool import usable_cores
-from fedpriv.runtime.ray_launcher import NO_TPU, loopback_only, ray_session
+from fedpriv.runtime.ray_launcher import NO_TPU, Workers, loopback_only, ray_session
 
 
 def run_stock_simulation(
     server_app: ServerApp, client_app: ClientApp, nodes: int, workers: int | None
 ) -> None:
     """Flower uses the Ray that it finds running. `init_args` guard any other that it starts."""
-    with loopback_only(), ray_session(workers or min(nodes, usable_cores()), None):
+    cpus = workers or min(nodes, usable_cores())
+    with loopback_only(), ray_session(cpus, None, Workers(foreign=True)):
         from flwr.simulation import run_simulation
 
         run_simulation(

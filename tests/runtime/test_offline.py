@@ -1,6 +1,5 @@
 """Whole runs as child processes: what they contact, and what they leave behind."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -69,7 +68,12 @@ def test_a_stopped_run_listened_on_loopback_and_leaves_no_process(tmp_path, how)
             time.sleep(0.1)
         family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
         sockets = [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
-        agents = [process for process in family if "Agent" in process.cmdline()[0]]
+        (ray_folder,) = {
+            word.removeprefix("--temp_dir=")
+            for process in family
+            for word in process.cmdline()
+            if word.startswith("--temp_dir=")
+        }
         # A terminal sends Ctrl-C to the whole process group.
         (os.killpg if how == signal.SIGINT else os.kill)(run.pid, how)
         run.wait(120)
@@ -77,12 +81,8 @@ def test_a_stopped_run_listened_on_loopback_and_leaves_no_process(tmp_path, how)
         run.kill()
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
     assert len(family) > 4
-    if how == signal.SIGKILL:
-        # Ray's two agents would try to report the death for a minute before they end.
-        for agent in agents:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                agent.kill()
-    _, alive = psutil.wait_procs(family, timeout=0 if how == signal.SIGINT else 90)
+    _, alive = psutil.wait_procs(family, timeout=5)
     assert not [process.name() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    assert not Path(ray_folder).exists()
     if how == signal.SIGINT:
         assert run.returncode == 130 and "Traceback" not in log.read_text()

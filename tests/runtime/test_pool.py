@@ -1,0 +1,133 @@
+"""The pool on a cluster that is full, that grows and that shrinks, and under a CPU limit."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from fedpriv.errors import FedprivError, InputError
+from fedpriv.runtime import crew
+from fedpriv.runtime.pool import open_pool
+from fedpriv.runtime.ray_launcher import NO_TPU, loopback_only, ray_session
+
+
+@pytest.fixture(scope="module")
+def empty_cluster():
+    """A head without CPUs, as an autoscaler leaves an idle cluster."""
+    with loopback_only():
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster()
+        try:
+            cluster.add_node(
+                num_cpus=0, num_gpus=0, resources=dict(NO_TPU), include_dashboard=False
+            )
+            with ray_session(0, cluster.address):
+                yield cluster
+        finally:
+            cluster.shutdown()
+
+
+def requests_waiting():
+    import ray
+
+    states = [actor["State"] for actor in ray._private.state.actors().values()]
+    return len(states) - states.count("ALIVE") - states.count("DEAD")
+
+
+class TestOnACluster:
+    def test_a_missing_gpu_is_named_at_once(self, empty_cluster):
+        with pytest.raises(InputError, match="no GPU"), open_pool(1, gpu=True):
+            pass
+
+    def test_a_worker_without_a_place_is_named(self, empty_cluster, monkeypatch, notices):
+        monkeypatch.setattr(crew, "_PLACING_SECONDS", 0.3)
+        with pytest.raises(FedprivError, match="0 of its 0 CPUs free"), open_pool(2) as pool:
+            pool.map(max, pool.share(0), [1])
+        assert "0 CPUs for 2 workers" in notices()
+
+    def test_rays_warnings_stay_off_standard_output(self, empty_cluster, capfd, notices):
+        import ray
+
+        worker = ray._private.worker.global_worker
+        ray._private.utils.push_error_to_driver(worker, "any", "a worker died")
+        deadline = time.monotonic() + 30
+        while "a worker died" not in notices() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert "Ray says: a worker died" in notices() and not capfd.readouterr().out
+
+    def test_the_pool_asks_for_machines_and_uses_those_that_come(
+        self, empty_cluster, monkeypatch, notices
+    ):
+        def add_machine():
+            empty_cluster.add_node(num_cpus=1, resources=dict(NO_TPU))
+
+        def work(offset, item):
+            time.sleep(0.02)
+            return offset + item, os.getpid()
+
+        monkeypatch.setattr(crew, "_PLACING_SECONDS", 0.0)
+        monkeypatch.setattr(crew, "autoscaler_limits", lambda: {"CPU": 10})
+        with open_pool(None, most=3) as pool:
+            shared, results = pool.share(100), {}
+            add_machine()
+            assert pool.size == 1 and "waiting for the autoscaler" in notices()
+            assert requests_waiting() == 2
+            add_machine()
+            items = iter(lambda: len({pid for _, pid in results.values()}) < 2, False)
+            for position, result in pool.as_completed(work, shared, items):
+                results[position] = result
+                assert len(results) < 3000
+            assert pool.size == 2 and {value for value, _ in results.values()} == {101}
+
+
+BUSY = """
+import os, pathlib, sys
+from fedpriv.runtime.pool import open_pool
+
+def work(mark, _):
+    pathlib.Path(mark).touch()
+    return 9 ** 9 ** 9  # never lets go of the interpreter
+
+with open_pool(1) as pool:
+    pool.map(work, pool.share(sys.argv[1]), [0])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere Ray's own reaper does this")
+def test_a_busy_worker_dies_with_a_killed_command(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", BUSY, tmp_path / "busy"]) as command:
+        try:
+            deadline = time.monotonic() + 120
+            while not (tmp_path / "busy").exists():
+                assert command.poll() is None and time.monotonic() < deadline
+                time.sleep(0.05)
+            family = psutil.Process(command.pid).children(recursive=True)
+        finally:
+            command.send_signal(signal.SIGKILL)
+    _, left = psutil.wait_procs(family, timeout=5)
+    left = [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
+    for process in left:
+        process.kill()
+    assert len(family) > 2 and not left
+
+
+def test_the_default_count_of_workers_respects_a_containers_limit():
+    private = ["unshare", "--mount", *([] if os.getuid() == 0 else ["--map-root-user"])]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("needs mount namespaces")
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    limit = 'mount -t tmpfs none /sys/fs/cgroup && echo "$0 100000" > /sys/fs/cgroup/cpu.max'
+    ask = "from fedpriv.runtime.pool import usable_cores; print(usable_cores())"
+
+    def cores(quota):
+        command = [*private, "sh", "-c", f'{limit} && exec "$@"', quota, sys.executable, "-c", ask]
+        return int(subprocess.check_output(command))
+
+    assert cores("100000") == 1 < cores("max")
