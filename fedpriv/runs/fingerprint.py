@@ -1,0 +1,101 @@
+"""Digests of all that a run reads besides its config, so that resuming can name what changed."""
+
+import inspect
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedpriv import plugins
+from fedpriv.config import Config
+from fedpriv.data.examples import Examples
+from fedpriv.errors import InputError
+from fedpriv.files import read_versioned_json, write_json
+from fedpriv.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from torch import nn
+
+FORMAT = 1
+_FILE = "fingerprint.json"
+# A finished run has these in its own file of weights.
+FROZEN = "the frozen part of the model"
+
+# Each part's name, as a message shows it, and its digest.
+Fingerprint = dict[str, str]
+
+
+def checksum(parts: Iterable[Any]) -> str:
+    """Of texts and arrays. It shows accidents, and is no defence against forgery."""
+    total = 0
+    for part in parts:
+        raw = part.encode() if isinstance(part, str) else np.ascontiguousarray(part).data
+        total = zlib.crc32(raw, total)
+    return f"{total:08x}"
+
+
+def of_code(config: Config) -> Fingerprint:
+    """The user's modules that any key names, and those that they import."""
+    tables = [table for table in config.as_dict().values() if isinstance(table, dict)]
+    digests = plugins.code_digests(value for table in tables for value in table.values())
+    return {f"the module {name}": digest for name, digest in digests.items()}
+
+
+def of_examples(**parts: Examples | None) -> Fingerprint:
+    return {
+        f"the {name} data": checksum([examples.inputs, examples.targets])
+        for name, examples in parts.items()
+        if examples is not None
+    }
+
+
+def of_frozen_weights(model: "nn.Module") -> Fingerprint:
+    import torch
+
+    frozen = [*(p for p in model.parameters() if not p.requires_grad), *model.buffers()]
+    flat = (value.detach().to_dense().cpu().reshape(-1).contiguous() for value in frozen)
+    return {FROZEN: checksum(value.view(torch.uint8).numpy() for value in flat)}
+
+
+def of_object(model: "nn.Module") -> Fingerprint:
+    """A model that no file describes: its layers, and the text of its own `forward` methods."""
+    texts = [re.sub(r" at 0x[0-9a-f]+", "", repr(model))]
+    for kind in dict.fromkeys(map(type, model.modules())):
+        if not kind.__module__.startswith("torch."):
+            with suppress(OSError, TypeError):  # typed at a prompt, which keeps no text
+                texts.append(inspect.getsource(kind.forward))
+    return {"the model object": checksum(texts)}
+
+
+def store(folder: RunFolder, fingerprint: Fingerprint, *, secret: bool) -> None:
+    """A digest of clients' data reveals as much as a guess can confirm, so it may be `secret`."""
+    path = (folder.state if secret else folder.path) / _FILE
+    write_json(path, {"format": FORMAT, "parts": fingerprint}, secret=secret)
+
+
+def forget(folder: RunFolder) -> None:
+    (folder.state / _FILE).unlink(missing_ok=True)
+
+
+def stored(folder: RunFolder) -> Fingerprint | None:
+    """None for a run of release 0.1.0, which kept a digest of its training data alone."""
+    for path in (folder.state / _FILE, folder.path / _FILE):
+        if path.exists():
+            if not isinstance(parts := read_versioned_json(path, FORMAT).get("parts"), dict):
+                raise InputError(f"{path} is damaged: it has no parts. Restore it from a copy")
+            return parts
+    return None
+
+
+def check_unchanged(before: Mapping[str, str], now: Mapping[str, str], place: Path) -> None:
+    """A part that only `now` has is new to this release, or comes with a change to another."""
+    if changed := [name for name, digest in before.items() if now.get(name) != digest]:
+        named = ", ".join(changed[:4]) + (" and more" if len(changed) > 4 else "")
+        raise InputError(
+            f"{named} {'has' if len(changed) == 1 else 'have'} changed since the run in {place} "
+            "began. Restore what it began with, or begin a new run in a new folder"
+        )
