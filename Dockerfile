@@ -8,20 +8,19 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --no-create-home fedpriv
 
-# Dependencies have a layer of their own, which stays cached when only the source changes.
-# Name an index of PyTorch's CPU wheels here to leave out several GB of CUDA libraries.
-ARG PIP_EXTRA_INDEX_URL
-COPY pyproject.toml /src/
-RUN python -c "import tomllib; p = tomllib.load(open('/src/pyproject.toml', 'rb')); \
-print(*p['build-system']['requires'], *p['project']['dependencies'], sep='\n')" > /src/needs.txt \
-    && python -m pip install --no-cache-dir --requirement /src/needs.txt
-
-# .dockerignore lets only the package's source through.
-COPY . /src/
-RUN python -m pip install --no-cache-dir --no-deps --no-build-isolation /src && rm -rf /src
-
-USER 10001:10001
 ENV HOME=/tmp NUMBA_CACHE_DIR=/tmp/numba PYTHONUNBUFFERED=1 \
     FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 \
     FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION=1
 CMD ["fedpriv", "--help"]
+
+# Dependencies have a layer of their own, which stays cached when only the source changes.
+# Name an index of PyTorch's CPU wheels here to leave out several GB of CUDA libraries.
+ARG PIP_EXTRA_INDEX_URL
+COPY pyproject.toml constraints.txt fedpriv/deploy/containers/packages.py /src/
+RUN python /src/packages.py /src /src \
+    && python -m pip install --no-cache-dir --requirement /src/needs.txt --constraint /src/pins.txt
+
+# .dockerignore lets only the package's source through.
+COPY . /src/
+RUN python -m pip install --no-cache-dir --no-deps --no-build-isolation /src && rm -rf /src
+USER 10001:10001

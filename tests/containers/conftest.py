@@ -46,9 +46,10 @@ def image():
         pytest.skip(reason)
     base = os.environ.get("FEDPRIV_BASE_IMAGE")
     if base is None:
-        if os.geteuid() or not shutil.which("debootstrap"):
-            pytest.skip("making the base image needs root and debootstrap: set FEDPRIV_BASE_IMAGE")
-        base = runpy.run_path(str(Path(__file__).with_name("base_image.py")))["build"]()
+        recipe = runpy.run_path(str(Path(__file__).with_name("base_image.py")))
+        if os.geteuid() or not all(map(shutil.which, recipe["TOOLS"])):
+            pytest.skip(f"the base image needs root and {recipe['TOOLS']}: set FEDPRIV_BASE_IMAGE")
+        base = recipe["build"]()
     name = f"fedpriv-test:{secrets.token_hex(4)}"
     docker.build(name, base)
     yield name
