@@ -35,6 +35,7 @@ services:
     volumes:
       - ./deployment/superlink:/superlink:ro
       - ./deployment/superlink/state:/superlink/state
+      - ./deployment/server/nodes:/server/nodes:ro
     networks: [control]
     healthcheck:
       <<: *health
@@ -59,6 +60,7 @@ services:
     restart: on-failure
     volumes:
       - ./deployment/server:/server:ro
+      - ./deployment/server/state:/server/state
       - ./deployment/run:/output
     networks: [control]
     healthcheck: *connected

@@ -115,6 +115,16 @@ class Config(_Table):
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)
 
+    def dotted(self) -> dict[str, Any]:
+        """Every key that is set, as `table.key`."""
+        flat: dict[str, Any] = {}
+        for table, values in self.as_dict().items():
+            if isinstance(values, dict):
+                flat |= {f"{table}.{key}": value for key, value in values.items()}
+            else:
+                flat[table] = values
+        return flat
+
     def to_toml(self) -> str:
         return tomli_w.dumps({key: value for key, value in self.as_dict().items() if value != {}})
 

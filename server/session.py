@@ -92,7 +92,7 @@ def _fingerprint(task: Task) -> str:
 
 
 def _check_same_config(folder: RunFolder, config: Config) -> None:
-    before, now = _dotted(folder.read_config()), _dotted(config)
+    before, now = folder.read_config().dotted(), config.dotted()
     changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
     if changed:
         listed = ", ".join(f"{key} was {before.get(key)!r}, is {now.get(key)!r}" for key in changed)
@@ -100,16 +100,6 @@ def _check_same_config(folder: RunFolder, config: Config) -> None:
             f"the config has changed since the run in {folder.path} began: {listed}. "
             "Resume it as it was, or begin a new run in a new folder"
         )
-
-
-def _dotted(config: Config) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for table, values in config.as_dict().items():
-        if isinstance(values, dict):
-            flat |= {f"{table}.{key}": value for key, value in values.items()}
-        else:
-            flat[table] = values
-    return flat
 
 
 def open_session(task: Task, plan: Plan, folder: RunFolder, began: float | None = None) -> Session:

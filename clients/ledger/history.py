@@ -37,3 +37,12 @@ def _dated(row: dict[str, Any]) -> dict[str, Any]:
         if row[name] is not None:
             row[name] = datetime.datetime.fromtimestamp(row[name], datetime.UTC).isoformat()
     return row
+
+
+def spent_more(ledger: LedgerFile, other: LedgerFile) -> int:
+    """How many clients have spent more in `ledger` than in `other`."""
+    query = "SELECT id, epsilon FROM clients"
+    with other.reading() as database:
+        there = dict(database.execute(query))
+    with ledger.reading() as database:
+        return sum(spent > there.get(key, 0.0) for key, spent in database.execute(query))

@@ -1,24 +1,34 @@
-"""`fedpriv deploy`."""
+"""`fedpriv deploy`: making, starting and watching a deployment."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from fedpriv.cli import deploy_members, deploy_owner
 from fedpriv.cli.common import Json, Overrides, comma_list, print_json, print_table, progress
+from fedpriv.cli.deploy_output import show, show_status
 from fedpriv.cli.run import round_reporter, summary_rows
 
 command = typer.Typer(help="Run a real federation in containers.", no_args_is_help=True)
 
-Folder = Annotated[Path, typer.Argument(metavar="[DIR]", help="A deployment, or a bundle.")]
+Folder = Annotated[Path, typer.Argument(metavar="[DIR]", help="An operator's or an owner's.")]
+Source = Annotated[str, typer.Argument(metavar="FILE.toml|PRESET", help="Or a bounds file.")]
 _DEFAULT = Path("deployment")
 
 
 @command.command()
 def init(
-    source: Annotated[str, typer.Argument(metavar="FILE.toml|PRESET")],
+    source: Source,
     out: Annotated[Path, typer.Option(help="A new or empty folder.")] = _DEFAULT,
-    nodes: Annotated[str, typer.Option(metavar="A,B,C", help="The nodes' names.")] = "a,b,c",
+    nodes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B,C",
+            help="Nodes to run on this host. Default: a,b,c, or none if the config has no rows.",
+        ),
+    ] = None,
+    no_nodes: Annotated[bool, typer.Option("--no-nodes", help="Every node is invited.")] = False,
     server: Annotated[
         str | None,
         typer.Option(metavar="HOST[:PORT]", help="How other hosts reach this one."),
@@ -30,21 +40,25 @@ def init(
     settings: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Write the keys, certificates, policies and Compose file."""
-    from fedpriv.config import load_config, parse_overrides
+    """Write the server's files, its certificates and the Compose file."""
+    from fedpriv.config import parse_overrides
     from fedpriv.deploy.layout import new_manifest
+    from fedpriv.deploy.operator.design import has_no_rows, read_source
     from fedpriv.deploy.operator.setup import create
 
-    manifest = new_manifest(comma_list(nodes, str, "--nodes"), server, listen)
-    config = load_config(source, parse_overrides(settings or ()))
-    deployment = create(config, out, manifest)
+    if no_nodes and nodes is not None:
+        raise typer.BadParameter("give --nodes or --no-nodes, not both.")
+    config, name = read_source(source, parse_overrides(settings or ()))
+    default = [] if no_nodes or has_no_rows(config) else ["a", "b", "c"]
+    names = default if nodes is None else comma_list(nodes, str, "--nodes")
+    manifest = new_manifest(names, server, listen)
+    deployment = create(config, name, out, manifest)
     if as_json:
         print_json({"folder": str(deployment.path), **manifest.model_dump(exclude={"format"})})
         return
-    rows = [("folder", out), ("nodes", ", ".join(manifest.nodes)), ("server", manifest.server)]
-    print_table(
-        None, [*rows, ("listens on", manifest.listen), ("next", f"fedpriv deploy up {out}")]
-    )
+    step = f"up {out}" if names else f"invite {out} NAME --out FOLDER"
+    rows = [("folder", out), ("nodes", ", ".join(names) or "none"), ("server", manifest.server)]
+    print_table(None, [*rows, ("listens on", manifest.listen), ("next", f"fedpriv deploy {step}")])
 
 
 @command.command()
@@ -70,10 +84,10 @@ def up(
     if detach or not deployment.has_server:
         if not detach:
             lifecycle.await_connection(deployment, began)
-        _show_status(folder, as_json)
+        _status(folder, as_json)
         return
-    with progress("round") as show:
-        summary = lifecycle.follow_run(deployment, began, round_reporter(show))
+    with progress("round") as report:
+        summary = lifecycle.follow_run(deployment, began, round_reporter(report))
     if as_json:
         print_json(summary)
     else:
@@ -89,62 +103,82 @@ def down(folder: Folder = _DEFAULT, as_json: Json = False) -> None:
     from fedpriv.deploy.lifecycle import stop
 
     stop(Deployment.read(folder))
-    _show_status(folder, as_json)
+    _status(folder, as_json)
 
 
 @command.command()
 def status(folder: Folder = _DEFAULT, as_json: Json = False) -> None:
-    """Show the containers, the run's progress, and the budget left at each node on this host."""
-    if any("error" in node for node in _show_status(folder, as_json)["nodes"].values()):
+    """Show the containers, the run, the nodes and their budgets. Exits with 1 on a problem."""
+    if _status(folder, as_json)["problems"]:
         raise typer.Exit(1)
 
 
-@command.command()
-def bundle(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The deployment.")],
-    node: Annotated[str, typer.Argument(metavar="NODE", help="The node to hand over.")],
-    out: Annotated[Path, typer.Option(help="A new or empty folder.")],
+@command.command("next")
+def next_study(
+    folder: deploy_members.OperatorFolder,
+    source: Source,
+    abandon: Annotated[bool, typer.Option("--abandon", help="Give up an unfinished run.")] = False,
+    settings: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Move one node into a folder for its owner, who runs `fedpriv deploy up` on it."""
+    """Set up another study with the same nodes, and keep the last one's results."""
+    from fedpriv.config import parse_overrides
     from fedpriv.deploy.layout import Deployment
-    from fedpriv.deploy.operator.bundle import hand_over_node
+    from fedpriv.deploy.operator.design import read_source
+    from fedpriv.deploy.operator.studies import begin_next
 
-    own = hand_over_node(Deployment.read(folder), node, out)
-    result = {"folder": str(own.path), "node": node, "server": own.manifest.server}
-    if as_json:
-        print_json(result)
+    deployment = Deployment.of_operator(folder)
+    config, name = read_source(source, parse_overrides(settings or ()))
+    study, last = begin_next(deployment, config, name, abandon)
+    result = {"study": study.title, "last_run": str(last / "run")}
+    show(result, as_json, f"Start it with `fedpriv deploy up {folder}`.")
+
+
+@command.command()
+def renew(
+    folder: Folder = _DEFAULT,
+    install: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For an owner: the operator's new ca.crt.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Issue new certificates, or install the ones that the operator has issued."""
+    from fedpriv.deploy import keys
+    from fedpriv.deploy.layout import Deployment
+    from fedpriv.errors import InputError
+    from fedpriv.files import read_bytes
+
+    deployment = Deployment.read(folder)
+    if deployment.has_server == (install is not None):
+        raise InputError("an operator runs this without --install, and an owner with it")
+    if install is None:
+        from fedpriv.deploy.operator.setup import renew as issue
+
+        issue(deployment)
+        path = deployment.server.authority
+        advice = (
+            "Send each owner that file, for `fedpriv deploy renew --install`. Once they have it, "
+            f"`fedpriv deploy up {folder}` switches to the new certificates."
+        )
     else:
-        print_table(None, result.items())
-        print("\nThe folder holds the node's key: pass it on privately, and keep no copy.")
+        from fedpriv.deploy.owner.consent import install_certificate
+
+        install_certificate(deployment, path := install)
+        advice = f"Compare the fingerprint with the operator, and run `fedpriv deploy up {folder}`."
+    end = max(certificate.not_valid_after_utc for certificate in keys.read_certificates(path))
+    result = {"certificate": str(path), "fingerprint": keys.fingerprint(read_bytes(path))}
+    show(result | {"lapses": str(end.date())}, as_json, advice)
 
 
-def _show_status(folder: Path, as_json: bool) -> dict[str, Any]:
+for _commands in (deploy_members.COMMANDS, deploy_owner.COMMANDS):
+    for _command in _commands:
+        command.command()(_command)
+
+
+def _status(folder: Path, as_json: bool) -> dict[str, Any]:
     from fedpriv.deploy.layout import Deployment
     from fedpriv.deploy.status import read_status
 
     result = read_status(Deployment.read(folder))
-    if as_json:
-        print_json(result)
-        return result
-    rows = list(result["services"].items()) or [("containers", "none")]
-    if run := result["run"]:
-        rounds = f"{run['round']} of {run['rounds']} rounds" if run["rounds"] else "not begun"
-        rows.append(("run", rounds + ", finished" * run["finished"]))
-    print_table(None, rows)
-    nodes = result["nodes"]
-    budgets = [_budget_row(name, node) for name, node in nodes.items() if "error" not in node]
-    if budgets:
-        print("\nWhat the client that has spent the most has left:")
-        print_table(("node", "clients charged", "reports", "ε left", "δ left"), budgets)
-    for name in (name for name in nodes if "error" in nodes[name]):
-        print(f"\nnode {name}: {nodes[name]['error']}")
+    (print_json if as_json else show_status)(result)
     return result
-
-
-def _budget_row(name: str, node: dict[str, Any]) -> list[str]:
-    left = [
-        "no limit" if budget["cap"] is None else "{remaining:.4g} of {cap:.4g}".format(**budget)
-        for budget in (node["epsilon"], node["delta"])
-    ]
-    return [name, f"{node['clients_charged']:,}", f"{node['reports']:,}", *left]

@@ -16,7 +16,7 @@ from fedpriv.numerics.randomness import Key
 _DEFAULT_TEST_FRACTION = 0.2
 _MOST_DEFAULT_BATCH = 32
 # A constant, since under `natural` the clients' sizes are private.
-_NATURAL_BATCH = 16
+NATURAL_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -156,6 +156,6 @@ def _invent_clients(
 
 def _default_batch_size(config: Config, partition: Partition) -> int:
     if config.data.partition == "natural":
-        return _NATURAL_BATCH
+        return NATURAL_BATCH
     largest = partition.sizes(np.array([partition.clients - 1]))
     return min(int(largest[0]), _MOST_DEFAULT_BATCH)

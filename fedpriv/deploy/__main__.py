@@ -1,6 +1,5 @@
 """What the containers run: `python -m fedpriv.deploy ROLE FOLDER`. It is no public command."""
 
-import logging
 import os
 import signal
 import sys
@@ -9,10 +8,9 @@ from pathlib import Path
 import typer
 
 from fedpriv import offline
-from fedpriv.deploy.layout import LINK_PORT, NodeFolder, ServerFolder
+from fedpriv.deploy.containers import logs
+from fedpriv.deploy.layout import LINK_PORT, PART_BYTES, NodeFolder, ServerFolder
 from fedpriv.errors import FedprivError
-
-_RUNTIME_PORT = 9094
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -32,17 +30,10 @@ def server(folder: Path, out: Path, link: str = typer.Option()) -> None:
 
 
 @app.command()
-def node(folder: Path, link: str = typer.Option(), port: int = _RUNTIME_PORT) -> None:
+def node(folder: Path, link: str = typer.Option()) -> None:
     from fedpriv.deploy.containers.node import serve
 
-    serve(NodeFolder(folder), link, port)
-
-
-@app.command()
-def supernode(folder: Path, link: str = typer.Option(), port: int = _RUNTIME_PORT) -> None:
-    from fedpriv.deploy.containers.supernode import run
-
-    run(folder, link, port)
+    serve(NodeFolder(folder), link)
 
 
 def main() -> None:
@@ -50,17 +41,19 @@ def main() -> None:
     # A host's services would otherwise each start a spinning thread for every core.
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(variable, "1")
+    # Flower reads this on import. A part has 30 s to travel, which allows links of 20 kB/s.
+    os.environ["FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE"] = str(PART_BYTES)
     # A container's first process ignores the signal that stops it, unless it has a handler.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("note: %(message)s"))
-    logging.getLogger("fedpriv").addHandler(handler)
-    logging.getLogger("fedpriv").propagate = False
+    logs.start()
     try:
         app()
     except FedprivError as error:
-        print(f"error: {error}", file=sys.stderr)
+        logs.fail(str(error))
         sys.exit(error.exit_status)
+    except Exception as error:
+        logs.crash(error)
+        sys.exit(1)
 
 
 if __name__ == "__main__":

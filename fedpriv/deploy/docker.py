@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -23,8 +24,10 @@ class Container:
     restarts: int
 
     def log(self, since: float) -> list[str]:
+        """Its latest lines, without their times."""
         result = _call(["docker", "logs", f"--since={since:.0f}", "--tail=200", self.id])
-        return [line for line in (result.stdout + result.stderr).splitlines() if line.strip()]
+        lines = (result.stdout + result.stderr).splitlines()
+        return [re.sub(r"^\d{4}-\S+Z ", "", line) for line in lines if line.strip()]
 
 
 def _call(command: Sequence[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
@@ -68,6 +71,13 @@ def compose(deployment: Deployment, *arguments: str) -> str:
     """The file is named, so that Compose picks up no other that came with a bundle."""
     project = [f"--project-name={deployment.manifest.project}", f"--file={COMPOSE_FILE}"]
     return _output([*(_compose_command() or ()), *project, *arguments], deployment.path)
+
+
+def remove_service(deployment: Deployment, service: str) -> None:
+    """Stop and remove one container, if it is there. The others run on."""
+    if not missing() and (container := containers(deployment).get(service)):
+        _output(["docker", "stop", container.id])
+        _output(["docker", "rm", container.id])
 
 
 def has_image(image: str) -> bool:

@@ -1,20 +1,22 @@
 """A deployment's folder: where each party's files are, and the record of what was set up."""
 
 import contextlib
-import fcntl
-import ipaddress
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from fedpriv.errors import InputError, notice
-from fedpriv.files import read_versioned_json, write_json
+from fedpriv.deploy.address import Address
+from fedpriv.errors import InputError, notice, unknown
+from fedpriv.files import read_versioned_json, write_failure, write_json
+from fedpriv.locks import held
 
 FORMAT = 1
 MANIFEST = "deployment.json"
@@ -26,16 +28,32 @@ IMAGE_USER = 10001
 # Inside a container: touched while the SuperLink answers, and read by the health check.
 ALIVE = Path("/tmp/alive")
 
+# What a node logs while the SuperLink turns it away. `up` looks for it.
+NOT_ADMITTED = (
+    "the server does not let this node in yet, and it keeps trying. A node that was killed is "
+    "let in within 20 s, and a new one once the operator has admitted it"
+)
+# What a node logs in place of an error that may quote its data. `up` shows the error itself.
+PRIVATE_CAUSE = "the node cannot use its data file. The cause may quote the file, so it is in"
+AUTHORITY_FILE = "ca.crt"
+# The largest part in which a payload travels.
+PART_BYTES = 2**19
+
 _NODE_NAME = r"[a-z0-9][a-z0-9-]{0,31}"
-_HOST_NAME = r"[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?"
-_Address = Annotated[str, Field(pattern=r"^[A-Za-z0-9.:\[\]-]+$")]
+NodeName = Annotated[str, Field(pattern=f"^{_NODE_NAME}$")]
+HostAndPort = Annotated[str, Field(pattern=r"^[A-Za-z0-9.:\[\]-]+$")]
+Project = Annotated[str, Field(pattern=r"^fedpriv-[0-9a-f]+$")]
 
 
 @dataclass(frozen=True)
 class PartyFolder:
-    """What the server app or one node is given."""
+    """What the server app or one node is given. Its container may write only to `state`."""
 
     path: Path
+
+    @property
+    def authority(self) -> Path:
+        return self.path / AUTHORITY_FILE
 
     @property
     def schema(self) -> Path:
@@ -49,6 +67,14 @@ class PartyFolder:
     def code(self) -> Path:
         return self.path / "code"
 
+    @property
+    def state(self) -> Path:
+        return self.path / "state"
+
+    @property
+    def activity(self) -> Path:
+        return self.state / "activity.json"
+
 
 class ServerFolder(PartyFolder):
     @property
@@ -56,8 +82,21 @@ class ServerFolder(PartyFolder):
         return self.path / "config.toml"
 
     @property
+    def study(self) -> Path:
+        return self.path / "study.json"
+
+    @property
     def node_keys(self) -> Path:
+        """NAME.pub and NAME.exchange of each admitted node, and NAME.invited of each to come."""
         return self.path / "nodes"
+
+    def names(self, suffix: str = "pub") -> list[str]:
+        return sorted(path.stem for path in self.node_keys.glob(f"*.{suffix}"))
+
+    @property
+    def spend_book(self) -> Path:
+        """What calibration has spent on the server's records, over all studies."""
+        return self.state / "calibration-spends.json"
 
     @property
     def test(self) -> Path:
@@ -74,48 +113,67 @@ class NodeFolder(PartyFolder):
         return self.path / "policy.toml"
 
     @property
+    def proposal(self) -> Path:
+        """The policy that the latest study needs. The node never reads it."""
+        return self.path / "proposed.toml"
+
+    @property
     def key(self) -> Path:
         return self.path / "node.key"
 
     @property
-    def state(self) -> Path:
-        return self.path / "state"
+    def exchange_key(self) -> Path:
+        return self.path / "exchange.key"
+
+    @property
+    def roster(self) -> Path:
+        return self.path / "roster.json"
 
     @property
     def ledger(self) -> Path:
         return self.state / "ledger.sqlite"
 
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
+    @property
+    def adoption(self) -> Path:
+        return self.state / "adopted.json"
+
+    @property
+    def notes(self) -> Path:
+        return self.state / "private-notes.txt"
+
+    def exclusive(self) -> AbstractContextManager[None]:
         """Held by the running node, so that it is neither started twice nor moved."""
-        try:
-            folder = os.open(self.state, os.O_RDONLY)
-        except OSError as error:
-            raise InputError(f"cannot open {self.state}: {error.strerror}. Restore it") from None
-        try:
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"the node in {self.path} is running. Stop it with `fedpriv deploy down`"
-                ) from None
-            yield
-        finally:
-            os.close(folder)
+        busy = f"the node in {self.path} is running. Stop it with `fedpriv deploy down`"
+        return held(self.state, busy=busy, missing="Restore it")
 
 
-class Manifest(BaseModel):
-    """A bundle's manifest comes from another party, so its values are checked like input."""
+class Document(BaseModel):
+    """A JSON file that may come from another party, so its values are checked like input."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     format: int = FORMAT
-    project: str = Field(
-        pattern=r"^fedpriv-[0-9a-f]+$", default_factory=lambda: f"fedpriv-{secrets.token_hex(4)}"
-    )
-    server: _Address  # HOST:PORT, as nodes on other hosts reach it
-    listen: _Address | None  # None in a bundle, which holds no server
-    nodes: tuple[Annotated[str, Field(pattern=f"^{_NODE_NAME}$")], ...]  # those that run here
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(read_versioned_json(path, FORMAT))
+        except ValidationError as error:
+            key = error.errors()[0]["loc"][0]
+            raise InputError(
+                f"{path} has a bad {key!r}. Check that it is the {cls.__name__.lower()}, "
+                "as fedpriv wrote it"
+            ) from None
+
+    def write(self, path: Path, *, secret: bool = False) -> None:
+        write_json(path, self.model_dump(), secret=secret)
+
+
+class Manifest(Document):
+    project: Project = Field(default_factory=lambda: f"fedpriv-{secrets.token_hex(4)}")
+    server: HostAndPort  # as nodes on other hosts reach it
+    listen: HostAndPort | None  # None in an owner's folder, which holds no server
+    nodes: tuple[NodeName, ...]  # those that run here
 
 
 @dataclass(frozen=True)
@@ -127,14 +185,22 @@ class Deployment:
     def read(cls, path: Path) -> "Deployment":
         if not (path / MANIFEST).is_file():
             raise InputError(f"{path} holds no deployment. Make one with `fedpriv deploy init`")
-        try:
-            return cls(path.resolve(), Manifest(**read_versioned_json(path / MANIFEST, FORMAT)))
-        except ValidationError as error:
-            key = error.errors()[0]["loc"][0]
-            raise InputError(f"{path / MANIFEST} has a bad {key!r}. Restore the file") from None
+        return cls(path.resolve(), Manifest.read(path / MANIFEST))
+
+    @classmethod
+    def of_operator(cls, path: Path) -> "Deployment":
+        deployment = cls.read(path)
+        if not deployment.has_server:
+            raise InputError(f"{path} holds no server. This command is for the operator's folder")
+        return deployment
 
     def write_manifest(self) -> None:
-        write_json(self.path / MANIFEST, self.manifest.model_dump())
+        self.manifest.write(self.path / MANIFEST)
+
+    def with_manifest(self, **changes: object) -> "Deployment":
+        changed = Deployment(self.path, self.manifest.model_copy(update=changes))
+        changed.write_manifest()
+        return changed
 
     @property
     def has_server(self) -> bool:
@@ -150,6 +216,25 @@ class Deployment:
 
     def node(self, name: str) -> NodeFolder:
         return NodeFolder(self.path / "nodes" / name)
+
+    def local_names(self, name: str | None = None) -> tuple[str, ...]:
+        """The node that a command names, or else every node that runs here."""
+        if not self.manifest.nodes:
+            raise InputError(f"no node runs in {self.path}. Run this in an owner's folder")
+        if name is not None and name not in self.manifest.nodes:
+            raise unknown("node", name, self.manifest.nodes)
+        return self.manifest.nodes if name is None else (name,)
+
+    def own_files(self) -> list[Path]:
+        """What no command's output may replace."""
+        return [self.path / MANIFEST, *self.path.glob("*/**/*")]
+
+    def warn_if_unreachable(self) -> None:
+        if Address.parse(self.manifest.server, "the server", PROXY_PORT).is_loopback:
+            notice(
+                f"the server's address is {self.manifest.server}, which no other host can reach. "
+                "For that, make the deployment with --server HOST and --listen ADDRESS"
+            )
 
     def container_user(self) -> tuple[int, int]:
         """The folder's owner, so that secrets stay at mode 0600; but never root."""
@@ -172,13 +257,36 @@ def require_empty(folder: Path) -> None:
         )
 
 
+@contextlib.contextmanager
+def new_folder(out: Path, mode: int = 0o700) -> Iterator[None]:
+    """Make `out`, or take it if it is empty. A failure inside leaves nothing behind."""
+    require_empty(out)
+    existed = out.exists()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        out.chmod(mode)
+        yield
+    except BaseException as error:
+        for path in list(out.iterdir()) if out.is_dir() else ():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if not existed and out.is_dir():
+            out.rmdir()
+        if isinstance(error, OSError):
+            raise write_failure(out, error) from None
+        raise
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(_NODE_NAME, name):
+        raise InputError(
+            f"cannot name a node {name!r}: use up to 32 lower-case letters, digits and hyphens"
+        )
+
+
 def new_manifest(names: list[str], server: str | None, listen: str) -> Manifest:
     """From the options of `deploy init`."""
     for name in names:
-        if not re.fullmatch(_NODE_NAME, name):
-            raise InputError(
-                f"cannot name a node {name!r}: use up to 32 lower-case letters, digits and hyphens"
-            )
+        check_name(name)
         if names.count(name) > 1:
             raise InputError(f"--nodes names {name!r} twice. Give each node its own name")
     given = Address.parse(server, "--server", PROXY_PORT) if server is not None else None
@@ -193,33 +301,3 @@ def new_manifest(names: list[str], server: str | None, listen: str) -> Manifest:
     if published.is_loopback and not reached.is_loopback:
         notice(f"only this host can reach {published}. For nodes elsewhere, add --listen 0.0.0.0")
     return Manifest(server=str(reached), listen=str(published), nodes=tuple(names))
-
-
-@dataclass(frozen=True)
-class Address:
-    host: str
-    port: int
-
-    @classmethod
-    def parse(cls, text: str, option: str, default_port: int) -> "Address":
-        """Read HOST or HOST:PORT. An IPv6 address with a port stands in brackets."""
-        found = re.fullmatch(r"(?:\[(.+)\]|([^:]+))(?::([0-9]{1,5}))?", text)
-        host, port = (found[1] or found[2], found[3]) if found else (text, None)
-        address = cls(host, default_port if port is None else int(port))
-        if not (address.ip or re.fullmatch(_HOST_NAME, host)) or not 0 < address.port < 2**16:
-            raise InputError(f"cannot read {option} {text!r}: write it as HOST or HOST:PORT")
-        return address
-
-    @property
-    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-        try:
-            return None if "%" in self.host else ipaddress.ip_address(self.host)
-        except ValueError:
-            return None
-
-    @property
-    def is_loopback(self) -> bool:
-        return self.ip.is_loopback if self.ip else self.host == "localhost"
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.deploy import docker
-from fedpriv.deploy.layout import Deployment
+from fedpriv.deploy.layout import NOT_ADMITTED, PRIVATE_CAUSE, Deployment
 from fedpriv.deploy.rendering import DEFAULT_IMAGE, write_compose_files
+from fedpriv.deploy.study import edited_keys
 from fedpriv.errors import FedprivError, InputError, notice
 from fedpriv.runs.folder import RunFolder
 
-_POLL_SECONDS = 3.0
+_POLL_SECONDS = 2.0
+_ADMISSION_SECONDS = 90.0
 _CONNECT_SECONDS = 300.0
 _CRASHES_TO_GIVE_UP = 4
 
@@ -24,19 +26,29 @@ def start(
     """Build the image, unless one is named, and start what is not running. Returns the time."""
     if override is not None and not override.is_file():
         raise InputError(f"--override: there is no file {override}. Check the path")
+    if deployment.has_server:
+        _check_study(deployment)
     docker.require()
     if image is None:
         docker.build(DEFAULT_IMAGE, base_image)
     elif not docker.has_image(image):
         raise InputError(f"Docker has no image {image!r}. Build or pull it, or leave --image out")
-    if deployment.has_server:
-        deployment.run.mkdir(exist_ok=True)  # or Docker would make it, for root
     write_compose_files(deployment, image or DEFAULT_IMAGE)
-    deployment.give_to_container_user()
     began = time.time()
     changes = [f"--file={override.resolve()}"] if override else []
     docker.compose(deployment, *changes, "up", "--detach", "--remove-orphans")
     return began
+
+
+def _check_study(deployment: Deployment) -> None:
+    server = deployment.server
+    if edited := edited_keys(deployment):
+        raise InputError(
+            f"{server.config} has changed since its run began: {edited}. Undo that, or start a new "
+            "study with `fedpriv deploy next`"
+        )
+    if not server.names() and not server.names("invited"):
+        raise InputError("there is no node, so nobody could train. See `fedpriv deploy invite`")
 
 
 def stop(deployment: Deployment) -> None:
@@ -64,12 +76,16 @@ def follow_run(
 
 
 def await_connection(deployment: Deployment, since: float) -> None:
+    """Until every node here is connected. One that the server turns away keeps trying."""
     for containers in _watch(deployment, since):
-        if containers and all(container.state == "healthy" for container in containers.values()):
+        waiting = [container for container in containers.values() if container.state != "healthy"]
+        if containers and not waiting:
             return
-        if time.time() > since + _CONNECT_SECONDS:
+        logs = [container.log(since)[-1:] for container in waiting]
+        turned_away = containers and all(log == [f"note: {NOT_ADMITTED}"] for log in logs)
+        if time.time() > since + (_ADMISSION_SECONDS if turned_away else _CONNECT_SECONDS):
             raise FedprivError(
-                f"the node has not reached {deployment.manifest.server}, and keeps trying. "
+                f"the node is not connected to {deployment.manifest.server}, and keeps trying. "
                 f"For the reason, run `docker compose logs` in {deployment.path}"
             )
 
@@ -81,19 +97,33 @@ def _watch(deployment: Deployment, since: float) -> Iterator[dict[str, docker.Co
     while True:
         containers = docker.containers(deployment)
         for name, container in containers.items():
-            log = container.log(since)
-            for line in log:
-                if line.startswith("note: ") and (name, line) not in said:
-                    said.add((name, line))
-                    notice(f"{name}: {line.removeprefix('note: ')}")
+            log, private = container.log(since), _private_notes(deployment, name)
             errors = [line.removeprefix("error: ") for line in log if line.startswith("error: ")]
             crashes = container.restarts - before[name]
-            if container.state == "restarting" and (errors or crashes >= _CRASHES_TO_GIVE_UP):
-                kind = InputError if container.exit_status == 2 else FedprivError
-                cause = _on_this_host(deployment, name, (errors or log or ["no message"])[-1])
+            down = container.state == "restarting"
+            if (errors and (down or crashes)) or (down and crashes >= _CRASHES_TO_GIVE_UP):
+                cause = (errors or log or ["no message"])[-1]
+                withheld = cause.startswith(PRIVATE_CAUSE)
+                if withheld and not private:
+                    continue  # the node is just starting again
+                kind = InputError if withheld or container.exit_status == 2 else FedprivError
+                cause = _on_this_host(deployment, name, private[-1] if withheld else cause)
                 raise kind(f"{name} stopped: {cause}. Then run `fedpriv deploy up` again")
+            notes = [line.removeprefix("note: ") for line in log if line.startswith("note: ")]
+            for line in notes + private * (container.state == "healthy"):
+                if (name, line) not in said:
+                    said.add((name, line))
+                    notice(f"{name}: {_on_this_host(deployment, name, line)}")
         yield containers
         time.sleep(_POLL_SECONDS)
+
+
+def _private_notes(deployment: Deployment, service: str) -> list[str]:
+    """What a node on this host keeps out of its log, for its owner's own terminal."""
+    try:
+        return deployment.node(service.removeprefix("node-")).notes.read_text().splitlines()
+    except FileNotFoundError:
+        return []
 
 
 def _on_this_host(deployment: Deployment, service: str, text: str) -> str:

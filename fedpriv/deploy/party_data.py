@@ -76,7 +76,9 @@ def write_demo_clients(node: NodeFolder, data: ClientData, clients: Indices, col
 def write_held_out(server: ServerFolder, test: Examples, calibration: Examples | None) -> None:
     for path, examples in ((server.test, test), (server.calibration, calibration)):
         if examples is not None:
-            arrays = {name: np.ascontiguousarray(array) for name, array in vars(examples).items()}
+            arrays = {
+                n: np.ascontiguousarray(a) for n, a in vars(examples).items() if a is not None
+            }
             write_atomically(path, save(arrays, {"fedpriv_format": str(FORMAT)}), secret=True)
 
 
@@ -90,6 +92,6 @@ def _read_examples(path: Path) -> Examples:
     try:
         with safe_open(path, "np") as file:
             check_format(int((file.metadata() or {}).get("fedpriv_format", 0)), FORMAT, path)
-            return Examples(file.get_tensor("inputs"), file.get_tensor("targets"))
+            return Examples(**{name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read {path} ({describe(error)}). Restore it") from None

@@ -1,14 +1,24 @@
 """The Compose file, its variables and the proxy's configuration."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import jinja2
 
 from fedpriv.deploy import layout
-from fedpriv.files import write_atomically
+from fedpriv.files import read_bytes, write_atomically
 
 COMPOSE_FILE = "docker-compose.yml"
 DEFAULT_IMAGE = "fedpriv:local"
+_BODY_BUFFER = "client_body_buffer_size 1m;\n"
+_NO_TEMPORARY_FILES = """\
+        # Bodies pass straight through, since this container has little room for files.
+        proxy_request_buffering off;
+        proxy_max_temp_file_size 0;
+"""
+# A running service follows these by itself, or does not read them.
+_LIVE = ("state", "nodes", "proposed.toml", "roster.json", "exchange.key")
 
 
 def render(template: str, **values: object) -> str:
@@ -23,7 +33,12 @@ def render(template: str, **values: object) -> str:
     )
 
 
-def compose_text(nodes: Sequence[str], root: str = ".", remote: str | None = None) -> str:
+def compose_text(
+    nodes: Sequence[str],
+    root: str = ".",
+    remote: str | None = None,
+    digests: Mapping[str, str] | None = None,
+) -> str:
     """For the server and `nodes`, or for `nodes` alone if their server is at `remote`."""
     return render(
         COMPOSE_FILE,
@@ -33,13 +48,22 @@ def compose_text(nodes: Sequence[str], root: str = ".", remote: str | None = Non
         link=remote or f"proxy:{layout.PROXY_PORT}",
         default_listen=layout.DEFAULT_LISTEN,
         alive=layout.ALIVE,
+        digests=digests,
     )
 
 
 def write_compose_files(deployment: layout.Deployment, image: str = DEFAULT_IMAGE) -> None:
     manifest = deployment.manifest
     remote = None if deployment.has_server else manifest.server
-    write_atomically(deployment.path / COMPOSE_FILE, compose_text(manifest.nodes, remote=remote))
+    folders = {f"node-{name}": deployment.node(name).path for name in manifest.nodes}
+    if deployment.has_server:
+        folders |= {name: deployment.path / name for name in ("superlink", "proxy", "server")}
+        _write_proxy_config(folders["proxy"] / "nginx.conf")
+        for mounted in (deployment.run, deployment.server.state):
+            mounted.mkdir(exist_ok=True)  # or Docker would make it, for root
+    digests = {service: _digest(folder) for service, folder in folders.items()}
+    text = compose_text(manifest.nodes, remote=remote, digests=digests)
+    write_atomically(deployment.path / COMPOSE_FILE, text)
     variables = {
         "COMPOSE_PROJECT_NAME": manifest.project,
         "FEDPRIV_IMAGE": image,
@@ -50,3 +74,23 @@ def write_compose_files(deployment: layout.Deployment, image: str = DEFAULT_IMAG
     write_atomically(deployment.path / ".env", "".join(lines))
     # Wherever the folder lies, its keys stay out of that repository.
     write_atomically(deployment.path / ".gitignore", "*\n")
+    deployment.give_to_container_user()
+
+
+def _write_proxy_config(path: Path) -> None:
+    """An operator may have edited the file, so one of fedpriv 0.1.0 is only added to."""
+    if not path.exists():
+        write_atomically(path, render("nginx.conf", no_temporary_files=_NO_TEMPORARY_FILES))
+    elif "proxy_request_buffering" not in (text := read_bytes(path).decode()):
+        write_atomically(path, text.replace(_BODY_BUFFER, _BODY_BUFFER + _NO_TEMPORARY_FILES))
+
+
+def _digest(folder: Path) -> str:
+    """Of the files' names, sizes and times of change. No content, and so no secret, is in it."""
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    facts = [
+        (str(name), path.stat().st_size, path.stat().st_mtime_ns)
+        for path in files
+        if (name := path.relative_to(folder)).parts[0] not in _LIVE
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

@@ -62,7 +62,7 @@ def test_an_odd_node_neither_stalls_a_round_nor_counts_twice(
 ):
     runtime = Runtime()
     monkeypatch.setattr(link_grid, "ALIVE", tmp_path / "alive")
-    monkeypatch.setattr(link_grid, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(link_grid, "_SHORTEST_PAUSE", 0.01)
     monkeypatch.setattr(link_grid.LinkGrid, "client", runtime)
     monkeypatch.setattr(link_grid.LinkGrid, "run", SimpleNamespace(run_id=1))
     monkeypatch.setattr(link_grid.LinkGrid, "push_messages", lambda _, sent: list(IDS))

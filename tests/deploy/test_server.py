@@ -1,16 +1,13 @@
 """The deployed server and nodes, with their real files, joined in this process."""
 
-import contextlib
-import random
-
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedpriv.clients.budget import Budget
 from fedpriv.clients.ledger import Ledger, LedgerError
 from fedpriv.clients.policy import read_policy
-from fedpriv.deploy.containers import executor, fleet, server
+from fedpriv.deploy.containers import executor
 from fedpriv.deploy.containers.node import build_app
 from fedpriv.deploy.layout import Deployment
 from fedpriv.errors import InputError
@@ -18,57 +15,6 @@ from fedpriv.runs.folder import RunFolder
 from fedpriv.runtime.pool_grid import server_identity
 
 BISR = {"privacy.mechanism": "bisr", "training.rounds": 8}
-CONTEXT = Context(1, 1, {}, RecordDict(), {})
-
-
-class Killed(BaseException):
-    pass
-
-
-class LocalLink:
-    """Stands for both the Link and its Grid. `online(round)` names the nodes that answer."""
-
-    def __init__(self, deployment, online=None, kill_in=None):
-        self.apps = {name: build_app(deployment.node(name)) for name in deployment.manifest.nodes}
-        self.ids = {name: 10 + place for place, name in enumerate(self.apps)}
-        self.refusals, self.deployment = {}, deployment
-        self.online, self.kill_in, self.round = online or (lambda _: self.apps), kill_in, 0
-
-    def admit(self, keys):
-        return self.ids
-
-    @contextlib.contextmanager
-    def open_run(self, ids):
-        with server_identity() as context:
-            yield self, context
-
-    def sign_ins(self):
-        return dict.fromkeys(self.online(self.round + 1), "once")
-
-    def send_and_receive(self, messages, *, timeout):
-        replies = []
-        for message in messages:
-            name = list(self.apps)[message.metadata.dst_node_id - 10]
-            self.round = int(message.metadata.group_id or self.round)
-            replies.append(executor.answer(self.apps[name], message, CONTEXT))
-            if replies[-1].has_error():
-                self.refusals[name] = replies[-1].error.reason
-        if self.round == self.kill_in:
-            raise Killed
-        return replies * 2  # a second copy must count for nothing
-
-
-@pytest.fixture
-def serve(monkeypatch):
-    monkeypatch.setattr(fleet, "_POLL_SECONDS", 0.001)
-
-    def run(deployment, out=None, **behaviour):
-        link = LocalLink(deployment, **behaviour)
-        monkeypatch.setattr(server, "Link", lambda *_: link)
-        server.serve(deployment.server, out or deployment.run, "unused")
-        return RunFolder(out or deployment.run).read_summary()
-
-    return run
 
 
 def reports_in_ledgers(deployment):
@@ -90,7 +36,7 @@ def test_a_seeded_config_gives_a_new_model_each_time(init, serve, settings, repo
 @pytest.mark.parametrize("settings", [{}, BISR])
 def test_a_killed_server_gets_the_stored_reports_again_for_free(init, serve, settings):
     deployment = init(settings)
-    with pytest.raises(Killed):
+    with pytest.raises(KeyboardInterrupt):
         serve(deployment, kill_in=3)
     assert reports_in_ledgers(deployment) == 300
     summary = serve(deployment)
@@ -99,7 +45,7 @@ def test_a_killed_server_gets_the_stored_reports_again_for_free(init, serve, set
 
 def test_a_run_is_not_resumed_without_its_seats(init, serve):
     deployment = init()
-    with pytest.raises(Killed):
+    with pytest.raises(KeyboardInterrupt):
         serve(deployment, kill_in=2)
     (deployment.run / "state" / "seats.json").unlink()
     with pytest.raises(InputError, match=r"seats\.json is missing"):
@@ -129,16 +75,8 @@ def test_the_server_calibrates_on_its_own_records_and_can_again_later(cli, init,
     assert cli("calibrate", deployment.run, *budget, "--json").json["privacy"]["epsilon"] == 3
 
 
-def write_table(path, people, seed=0):
-    rng = random.Random(seed)
-    rows = [(f"p{person}", rng.uniform(-1, 1)) for person in people for _ in range(person % 3 + 1)]
-    rng.shuffle(rows)
-    lines = [f"{person},{x:.4f},{'yes' if x > 0 else 'no'}\n" for person, x in rows]
-    path.write_text("who,x,answer\n" + "".join(lines))
-
-
 @pytest.fixture
-def owners(cli, tmp_path):
+def owners(cli, tmp_path, write_table):
     """Two owners with tables of their own, whose number of clients the server does not know."""
     write_table(tmp_path / "sample.csv", range(5000, 5100))
     (tmp_path / "own.toml").write_text(
@@ -154,7 +92,9 @@ def owners(cli, tmp_path):
     return deployment
 
 
-def test_owners_tables_train_and_sorting_them_anew_resets_no_budget(cli, owners, serve, tmp_path):
+def test_owners_tables_train_and_sorting_them_anew_resets_no_budget(
+    cli, owners, serve, tmp_path, write_table
+):
     summary = serve(owners)
     assert summary["clients"] == summary["reports"] == 800
     assert summary["auc"] > 0.9
@@ -186,10 +126,10 @@ def test_only_refusals_reach_the_server_and_a_damaged_ledger_stops_the_node(noti
 
     with server_identity():
         message = Message(RecordDict({"any": ConfigRecord()}), 10, "train")
-        reply = executor.answer(raising(ValueError("row 7 is 42")), message, CONTEXT)
+        reply = executor.answer(raising(ValueError("row 7 is 42")), message)
         assert "42" not in reply.error.reason and "row 7 is 42" in notices()
         with pytest.raises(LedgerError):
-            executor.answer(raising(LedgerError("damaged")), message, CONTEXT)
+            executor.answer(raising(LedgerError("damaged")), message)
         message.metadata.created_at -= 2 * message.metadata.ttl
-        late = executor.answer(raising(LedgerError("not reached")), message, CONTEXT)
+        late = executor.answer(raising(LedgerError("not reached")), message)
         assert late.error.reason == "the round is over"

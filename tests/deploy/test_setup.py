@@ -1,6 +1,5 @@
 """`deploy init`, `bundle` and `status`, none of which needs a container."""
 
-import contextlib
 import ssl
 from pathlib import Path
 
@@ -28,19 +27,6 @@ def services(deployment):
     return yaml.safe_load((deployment.path / "docker-compose.yml").read_text())["services"]
 
 
-def handshake(authority, folder, host):
-    server, client = (ssl.SSLContext(p) for p in (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT))
-    server.load_cert_chain(folder / "tls.crt", folder / "tls.key")
-    client.load_verify_locations(authority)
-    client.verify_flags |= ssl.VERIFY_X509_STRICT
-    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
-    ends = [client.wrap_bio(down, up, server_hostname=host), server.wrap_bio(up, down, True)]
-    for end in ends * 2:
-        with contextlib.suppress(ssl.SSLWantReadError):
-            end.do_handshake()
-    return ends[0].version()
-
-
 def test_init_deals_out_the_clients_and_drops_the_seed(init, notices):
     deployment = init({}, "--nodes", "north,south-2")
     assert "seed is dropped" in notices()
@@ -53,12 +39,12 @@ def test_init_deals_out_the_clients_and_drops_the_seed(init, notices):
         ids += read_clients(node, read_schema(node.schema).schema, policy.client_column)[1]
     assert len(ids) == len(set(ids)) == 400
     keys = secrets_in(deployment.path)
-    assert len({key.read_bytes() for key in keys}) == 4
+    assert len({key.read_bytes() for key in keys}) == 6
     assert {key.stat().st_mode & 0o777 for key in keys} == {0o600}
 
 
 @pytest.mark.parametrize("host", ["fl.example.org", "192.0.2.7"])
-def test_the_certificate_is_for_the_servers_name_alone(init, host):
+def test_the_certificate_is_for_the_servers_name_alone(init, handshake, host):
     deployment, other = init({}, "--server", host), init(name="other")
     authority = deployment.node("a").path / "ca.crt"
     assert handshake(authority, deployment.path / "proxy", host)
@@ -138,12 +124,13 @@ def test_a_bundle_takes_its_node_away_and_holds_no_other_secret(cli, init, tmp_p
     key, out = deployment.node("b").key.read_bytes(), tmp_path / "for-b"
     with deployment.node("b").exclusive():
         assert "is running" in cli("deploy", "bundle", deployment.path, "b", "--out", out).refusal()
-    assert cli("deploy", "bundle", deployment.path, "b", "--out", out, "--json").json["node"] == "b"
+    outcome = cli("deploy", "bundle", deployment.path, "b", "--out", out, "--json")
+    assert outcome.json["node"] == "b" and "warning: a bundle holds a private key" in outcome.err
     bundle = Deployment.read(out)
     assert [path.read_bytes() for path in secrets_in(out)] == [key]
     assert {path.name for path in out.rglob("*") if path.is_file()} == {
         *("deployment.json", "docker-compose.yml", ".env", "node.key", "ca.crt", "policy.toml"),
-        *("schema.json", "clients.npz", "ledger.sqlite", ".gitignore"),
+        *("schema.json", "clients.npz", "ledger.sqlite", "adopted.json", ".gitignore"),
     }
     assert list(services(bundle)) == ["node-b"]
     assert services(bundle)["node-b"]["command"].endswith("--link fl.example.org:9092")
@@ -162,7 +149,8 @@ def test_a_bundles_manifest_cannot_write_into_the_compose_file(cli, init):
 def test_status_shows_the_remaining_budgets_and_a_damaged_ledger(cli, init):
     deployment = init()
     ledger = Ledger.open(deployment.node("a").ledger)
-    ledger.release("1", b"", ["0", "3"], lambda: b"report", cost=Budget(3.0), cap=Budget(8.0))
+    cost = Budget(3.0, 0.0, "replacement")
+    ledger.release("1", b"", ["0", "3"], lambda: b"report", cost=cost, cap=Budget(8.0))
     status = cli("deploy", "status", deployment.path, "--json").json
     assert status["run"] == {"round": 0, "rounds": None, "finished": False}
     assert status["nodes"]["a"]["reports"] == 2

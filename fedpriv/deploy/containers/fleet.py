@@ -1,67 +1,96 @@
-"""The server's view of its nodes: who is here now, and with how many clients."""
+"""The server's view of its nodes: who is here now, with how many clients, and what they said."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from fedpriv.data.partitions import Indices
-from fedpriv.deploy.containers.census import take_census
+from flwr.app import Message
+
+from fedpriv.deploy.activity import Journal
+from fedpriv.deploy.containers import census
+from fedpriv.deploy.containers.link import Link
 from fedpriv.deploy.containers.link_grid import LinkGrid
-from fedpriv.deploy.containers.seats import Seats
+from fedpriv.deploy.layout import ServerFolder
+from fedpriv.deploy.party_data import read_schema
 from fedpriv.errors import notice
-from fedpriv.noise.sampling import Sampler
-from fedpriv.strategies.rounds import Cohorts
 
 _POLL_SECONDS = 1.0
 _PATIENCE_SECONDS = 30.0
+_FAREWELL_SECONDS = 5.0
 
 
 class Fleet:
-    def __init__(self, grid: LinkGrid, schema_digest: str, timeout: float) -> None:
-        self._grid = grid
-        self._schema_digest = schema_digest
-        self._timeout = timeout
+    """Nodes may be admitted and removed at any time. `timeout` is for one exchange."""
+
+    def __init__(
+        self, link: Link, grid: LinkGrid, files: ServerFolder, journal: Journal, timeout: float
+    ) -> None:
+        self.grid = grid
+        self.journal = journal
+        self.timeout = timeout
+        self._link = link
+        self._files = files
+        self._schema_digest = read_schema(files.schema).digest
         # A node reads its file when it starts, so it is asked once for each time that it signs in.
-        self._asked: dict[str, str] = {}
-        self._counts: dict[str, int] = {}
+        self._told: dict[str, tuple[str, int]] = {}
+
+    @property
+    def ids(self) -> Mapping[str, int]:
+        return self.grid.ids
+
+    @property
+    def expected(self) -> list[str]:
+        """The nodes that are admitted, or invited."""
+        return sorted({*self.ids, *self._files.names("invited")})
 
     def present(self) -> dict[str, int]:
         """The clients of each node that is online and has told their number."""
-        online, ids = self._grid.sign_ins(), self._grid.ids
-        if new := [name for name, since in online.items() if self._asked.get(name) != since]:
-            told = take_census(
-                self._grid, map(ids.__getitem__, new), self._schema_digest, self._timeout
-            )
-            for name in new:
-                self._counts.pop(name, None)
-                if ids[name] in told:
-                    self._asked[name], self._counts[name] = online[name], told[ids[name]]
-        return {name: self._counts[name] for name in online if name in self._counts}
+        self.grid.ids = self._link.admit(self._files.node_keys)
+        online = self.grid.sign_ins()
+        self._told = {
+            name: told for name, told in self._told.items() if online.get(name) == told[0]
+        }
+        new = [self.ids[name] for name in online if name not in self._told]
+        for name, reply in self.ask(census.questions(new, self._schema_digest)).items():
+            if count := census.count_in(reply):
+                self._told[name] = online[name], count
+        if any(self.journal.contact(name).online != (name in online) for name in self.ids):
+            for name in self.ids:
+                self.journal.contact(name).online = name in online
+            self.journal.save()
+        return {name: self._told[name][1] for name in online if name in self._told}
 
-    def gather(self, grace: float) -> dict[str, int]:
+    def gather(self, grace: float, wanted: Iterable[str] | None = None) -> dict[str, int]:
         """Wait for one node, and then up to `grace` seconds for the others."""
         began, first, complained = time.monotonic(), None, False
         while True:
             counts, now = self.present(), time.monotonic()
             first = (first or now) if counts else None
-            missing = sorted(set(self._grid.ids) - set(counts))
+            missing = sorted(set(self.expected if wanted is None else wanted) - set(counts))
             if first is not None and (not missing or now - first >= grace):
                 return counts
             if now - began > _PATIENCE_SECONDS and not complained:
-                notice(f"waiting for the nodes {', '.join(missing)}")
+                whom = f"the nodes {', '.join(missing)}" if missing else "a node to be admitted"
+                notice(f"waiting for {whom}")
                 complained = True
             time.sleep(_POLL_SECONDS)
 
-    def cohorts(self, sampler: Sampler, seats: Seats) -> Cohorts:
-        """No round begins while every node is away: it would use up its place for nothing."""
+    def ask(self, messages: list[Message]) -> dict[str, Message]:
+        """The replies by node, refusals included."""
+        if not messages:
+            return {}
+        names, replies = {node: name for name, node in self.ids.items()}, dict[str, Message]()
+        for reply in self.grid.send_and_receive(messages, timeout=self.timeout):
+            replies.setdefault(names[reply.metadata.src_node_id], reply)
+        for name, reply in replies.items():
+            contact = self.journal.contact(name)
+            if not reply.has_error():
+                contact.answered()
+            elif contact.refused(reply.error.reason):
+                notice(f"node {name} refuses: {contact.refusal}")
+        self.journal.save()
+        return replies
 
-        def choose(round: int, _grid: object) -> Mapping[int, Indices]:
-            counts = self.gather(grace=0)
-            for name, count in counts.items():
-                seats.take(name, count)
-            return {
-                self._grid.ids[name]: slots[slots < counts[name]]
-                for name, slots in seats.slots(sampler.cohort(round)).items()
-                if name in counts
-            }
-
-        return choose
+    def dismiss(self) -> None:
+        """Tell the nodes that the run is over, so that they delete its secrets."""
+        if online := [self.ids[name] for name in self.grid.sign_ins()]:
+            self.grid.send_and_receive(census.farewells(online), timeout=_FAREWELL_SECONDS)

@@ -7,7 +7,7 @@ version's internal clients, so that the server app can live in one restartable p
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
@@ -19,12 +19,12 @@ from flwr.proto import control_pb2, runtime_pb2
 from flwr.proto.fab_pb2 import Fab
 from flwr.supercore.constant import NodeStatus, TaskType
 from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedpriv.deploy.containers.executor import heartbeats
 from fedpriv.deploy.containers.link_grid import LinkGrid
-from fedpriv.errors import FedprivError, InputError
+from fedpriv.errors import FedprivError, notice
 
 _START_SECONDS = 300
 # Flower needs an app bundle to open a run. This one holds no code.
@@ -46,28 +46,41 @@ clientapp = "installed:client"
 class Link:
     address: str
     authority: bytes
+    _admitted: dict[tuple[tuple[bytes, str], ...], dict[str, int]] = field(default_factory=dict)
 
     def admit(self, keys: Path) -> dict[str, int]:
-        """Admit exactly the nodes with a NAME.pub in `keys`, and return their Flower ids."""
-        wanted = {path.read_bytes(): path for path in sorted(keys.glob("*.pub"))}
-        ids = {}
+        """Admit exactly the nodes with a NAME.pub in `keys`, and return their Flower ids.
+
+        It is cheap while the folder stays as it is, and two processes may do it at once.
+        """
+        wanted = {}
+        for path in sorted(keys.glob("*.pub")):
+            with contextlib.suppress(FileNotFoundError):  # removed just now
+                wanted[path.read_bytes()] = path.stem
+        if (state := tuple(wanted.items())) not in self._admitted:
+            self._admitted.clear()
+            self._admitted[state] = self._register(wanted)
+        return self._admitted[state]
+
+    def _register(self, wanted: Mapping[bytes, str]) -> dict[str, int]:
+        def registered() -> dict[bytes, int]:
+            nodes = control.ListNodes(control_pb2.ListNodesRequest()).nodes_info
+            return {n.public_key: n.node_id for n in nodes if n.status != NodeStatus.UNREGISTERED}
+
         with self._control() as control:
-            for node in control.ListNodes(control_pb2.ListNodesRequest()).nodes_info:
-                if node.status == NodeStatus.UNREGISTERED:
-                    continue
-                if node.public_key in wanted:
-                    ids[wanted.pop(node.public_key).stem] = node.node_id
-                else:
-                    control.UnregisterNode(control_pb2.UnregisterNodeRequest(node_id=node.node_id))
-            for key, path in wanted.items():
-                try:
-                    request = control_pb2.RegisterNodeRequest(public_key=key)
-                    ids[path.stem] = control.RegisterNode(request).node_id
-                except httpx.HTTPStatusError:
-                    raise InputError(
-                        f"{path} is not a public key, or is one that was revoked. Remove the file"
-                    ) from None
-        return dict(sorted(ids.items()))
+            before = registered()
+            for key in before.keys() ^ wanted.keys():
+                with contextlib.suppress(httpx.HTTPStatusError):
+                    if key in wanted:
+                        control.RegisterNode(control_pb2.RegisterNodeRequest(public_key=key))
+                    else:
+                        control.UnregisterNode(
+                            control_pb2.UnregisterNodeRequest(node_id=before[key])
+                        )
+            after = registered()
+        for name in (name for key, name in wanted.items() if key not in after):
+            notice(f"{name}.pub is no public key, or one that was revoked. Remove node {name}")
+        return {name: after[key] for key, name in wanted.items() if key in after}
 
     @contextlib.contextmanager
     def open_run(
@@ -88,7 +101,7 @@ class Link:
         grid = LinkGrid(self.address, self.authority, token, ids)
         client = grid.client
         with contextlib.closing(grid):
-            with heartbeats(client):
+            with _heartbeats(client):
                 task = client.PullTaskInput(runtime_pb2.PullTaskInputRequest())
                 TaskIdentity.task_id = task.task_id
                 TaskIdentity.run_id = task.run.run_id
@@ -111,3 +124,15 @@ class Link:
                         f"the SuperLink at {self.address} does not answer ({error}). See its log"
                     ) from None
                 time.sleep(0.5)
+
+
+@contextlib.contextmanager
+def _heartbeats(client: RuntimeHttpClient) -> Iterator[None]:
+    """Keep a task claimed for as long as the work takes."""
+    sender = HeartbeatSender(make_task_heartbeat_fn_http(client))
+    sender.start()
+    try:
+        yield
+    finally:
+        if sender.is_running:
+            sender.stop()

@@ -19,12 +19,20 @@ from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_conte
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.superlink.grid import HttpGrid
 
-from fedpriv.deploy.layout import ALIVE
+from fedpriv.deploy.containers import parcels
+from fedpriv.deploy.layout import ALIVE, PART_BYTES
 from fedpriv.errors import describe, notice
 
-_POLL_SECONDS = 0.25
-# A reply is a message, its record dictionary and one record. More parts are not fetched.
-_MOST_PARTS = 8
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.08, 1.0
+# Besides its payload, a reply has a message, a dictionary, two records and an array.
+_ENVELOPE_PARTS = 8
+# An upload that keeps moving may take this many time-outs.
+_MOST_TIMEOUTS = 10
+
+
+def pause(active: float) -> None:
+    """Sleep between two polls: briefly just after the moment `active`, and longer later on."""
+    time.sleep(min(_SHORTEST_PAUSE + (time.monotonic() - active) / 10, _LONGEST_PAUSE))
 
 
 @dataclass
@@ -34,16 +42,16 @@ class _Upload:
     envelope: Message
     missing: list[str]
     parts: dict[str, bytes] = field(default_factory=dict)
+    moved: float = field(default_factory=time.monotonic)
 
 
 class LinkGrid(HttpGrid):
-    """`ids` are the admitted nodes' Flower ids by name. `refusals` has each node's latest."""
+    """`ids` are the admitted nodes' Flower ids by name. No payload over `most_bytes` is fetched."""
 
     def __init__(self, address: str, authority: bytes, token: str, ids: Mapping[str, int]) -> None:
         super().__init__(address, root_certificates=authority, token=token)
         self.ids = ids
-        self.refusals: dict[str, str] = {}
-        self._names = {node: name for name, node in ids.items()}
+        self.most_bytes = 0
 
     @property
     def client(self) -> RuntimeHttpClient:
@@ -58,8 +66,11 @@ class LinkGrid(HttpGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        """At most one reply to each message. Late and malformed ones are left out."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        """At most one reply to each message. Late and malformed ones are left out.
+
+        A reply must begin within `timeout`, and no part of it may take longer than that.
+        """
+        began, limit = time.monotonic(), timeout or math.inf
         messages = list(messages)
         for message in messages:
             # So that a node that returns after the round is not asked any more.
@@ -67,36 +78,41 @@ class LinkGrid(HttpGrid):
         awaited = set(filter(None, self.push_messages(messages)))
         uploads: list[_Upload] = []
         replies = []
-        while (awaited or uploads) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-            uploads += self._announced(awaited)
+        while (awaited or uploads) and time.monotonic() < began + _MOST_TIMEOUTS * limit:
+            pause(began)
+            uploads += self._announced(awaited) if awaited else ()
             for upload in [upload for upload in uploads if self._fetch(upload)]:
                 uploads.remove(upload)
                 if (reply := self._unpack(upload)) is not None:
                     replies.append(reply)
+            now = time.monotonic()
+            uploads = [upload for upload in uploads if now < upload.moved + limit]
+            awaited = awaited if now < began + limit else set()
             ALIVE.touch()
         return replies
 
     def _announced(self, awaited: set[str]) -> Iterable[_Upload]:
         """New replies. The messages that they answer are taken out of `awaited`."""
         found = self.client.PullMessages(PullAppMessagesRequest(message_ids=awaited))
+        most = _ENVELOPE_PARTS + math.ceil(self.most_bytes / PART_BYTES)
         for proto, tree in zip(found.messages_list, found.message_object_trees, strict=True):
             if proto.metadata.reply_to_message_id in awaited:
                 awaited.remove(proto.metadata.reply_to_message_id)
-                parts = [part.object_id for part in iterate_object_tree(tree)]
-                yield _Upload(message_from_proto(proto), parts[-_MOST_PARTS:])
+                parts = dict.fromkeys(part.object_id for part in iterate_object_tree(tree))
+                yield _Upload(message_from_proto(proto), list(parts)[-most:])
 
     def _fetch(self, upload: _Upload) -> bool:
-        """Take the parts that are there by now. True when no more will come."""
+        """Take the parts that are there by now, in the order sent. True when no more will come."""
         while upload.missing:
             part = self.client.PullObject(
                 PullObjectRequest(
-                    node=self.node, run_id=self.run.run_id, object_id=upload.missing[-1]
+                    node=self.node, run_id=self.run.run_id, object_id=upload.missing[0]
                 )
             )
             if part.object_found and not part.object_available:
                 return False
-            upload.parts[upload.missing.pop()] = part.object_content
+            upload.parts[upload.missing.pop(0)] = part.object_content
+            upload.moved = time.monotonic()
         return True
 
     def _unpack(self, upload: _Upload) -> Message | None:
@@ -106,19 +122,15 @@ class LinkGrid(HttpGrid):
                 node=self.node, run_id=self.run.run_id, message_object_id=metadata.message_id
             )
         )
-        name = self._names.get(metadata.src_node_id)
+        name = {node: name for name, node in self.ids.items()}.get(metadata.src_node_id)
         if name is None:  # the SuperLink's word that the node is gone or the time is up
             return None
         if upload.envelope.has_error():
-            reason = repr(upload.envelope.error.reason)[:300]
-            if self.refusals.get(name) != reason:
-                notice(f"node {name} refuses: {reason}")
-            self.refusals[name] = reason
             return upload.envelope
-        self.refusals.pop(name, None)
         try:
             packed = inflate_object_from_contents(metadata.message_id, upload.parts)
             assert isinstance(packed, Message)
+            parcels.join(packed.content)
             # Only the envelope's sender was checked by the SuperLink, not the one packed inside.
             return make_message(metadata, packed.content)
         except Exception as error:

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from fedpriv.deploy import layout
-from fedpriv.deploy.layout import Address, Deployment, Manifest
+from fedpriv.deploy.layout import Deployment, Manifest
 from fedpriv.deploy.rendering import write_compose_files
 from fedpriv.errors import InputError, notice, unknown
 from fedpriv.files import write_failure
@@ -20,23 +20,26 @@ def hand_over_node(deployment: Deployment, name: str, out: Path) -> Deployment:
     if out.resolve().is_relative_to(deployment.path):
         raise InputError(f"{out} lies inside the deployment. Choose an --out beside it")
     layout.require_empty(out)
-    if Address.parse(manifest.server, "the server", layout.PROXY_PORT).is_loopback:
-        notice(
-            f"the server's address is {manifest.server}, which no other host can reach. For that, "
-            "make the deployment with --server HOST and --listen ADDRESS"
-        )
+    deployment.warn_if_unreachable()
     own = Deployment(out.resolve(), Manifest(server=manifest.server, listen=None, nodes=(name,)))
+    node = own.node(name)
     with deployment.node(name).exclusive():
         try:
-            own.node(name).path.parent.mkdir(parents=True)
+            node.path.parent.mkdir(parents=True)
             own.path.chmod(0o700)
             own.write_manifest()
-            write_compose_files(own)
-            shutil.move(deployment.node(name).path, own.node(name).path)
+            shutil.move(deployment.node(name).path, node.path)
+            # A secure sum hides nothing from whoever has seen its keys, so the owner makes those.
+            listed = deployment.server.node_keys / f"{name}.exchange"
+            for path in (node.exchange_key, node.roster, listed):
+                path.unlink(missing_ok=True)
         except OSError as error:
             raise write_failure(out, error) from None
-    others = tuple(other for other in manifest.nodes if other != name)
-    rest = Deployment(deployment.path, manifest.model_copy(update={"nodes": others}))
-    rest.write_manifest()
+    rest = deployment.with_manifest(nodes=tuple(n for n in manifest.nodes if n != name))
     write_compose_files(rest)
+    write_compose_files(own)
+    notice(
+        "warning: a bundle holds a private key that was made on this host, so its owner cannot "
+        "know that nobody else has it. With `fedpriv deploy invite`, owners make their own"
+    )
     return own

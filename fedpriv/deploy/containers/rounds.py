@@ -1,0 +1,114 @@
+"""A deployed run's rounds: who is asked, and when a round is asked again or the run fails."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from fedpriv.data.partitions import Indices
+from fedpriv.deploy.containers import census, parcels
+from fedpriv.deploy.containers.fleet import Fleet
+from fedpriv.deploy.containers.seats import Seats
+from fedpriv.errors import FedprivError, InputError, notice
+from fedpriv.server.session import Session
+
+# A few clients may just have no budget left. Once so many were refused, nobody is likely to have.
+_REFUSED_TO_GIVE_UP = 100
+_SILENCES_TO_GIVE_UP = 2
+
+
+class Rounds:
+    """Serves the server app as its Grid.
+
+    A node answers a repeated request from its ledger, for free. So a round that nobody answers is
+    asked again, and a run that has no report yet fails before the round is committed.
+    """
+
+    def __init__(self, fleet: Fleet, session: Session, seats: Seats, title: str) -> None:
+        self._fleet = fleet
+        self._session = session
+        self._seats = seats
+        self._sampler = session.plan.sampler(session.key)
+        self._settings = {parcels.TAKES_PARTS: True, census.TITLE: title}
+        self._asked: dict[str, int] = {}  # this round's nodes, and how many clients of each
+        self._refused = 0
+
+    def cohorts(self, round: int, _grid: object) -> Mapping[int, Indices]:
+        """No round begins while every node is away: it would use up its place for nothing."""
+        counts, ids = self._fleet.gather(grace=0), self._fleet.ids
+        for name, count in counts.items():
+            self._seats.take(name, count)
+        shares = self._seats.slots(self._sampler.cohort(round))
+        shares |= {name: shares[name][shares[name] < count] for name, count in counts.items()}
+        self._asked = {name: len(shares[name]) for name in counts}
+        # A node without seats is never sent its request, and so counts as absent like any other.
+        return {node: shares.get(name, np.zeros(1, np.int64)) for name, node in ids.items()}
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        by_node = {message.metadata.dst_node_id: message for message in messages}
+        requests = {name: by_node[self._fleet.ids[name]] for name, n in self._asked.items() if n}
+        for attempt in itertools.count(1):
+            replies = self._fleet.ask([self._afresh(request) for request in requests.values()])
+            if replies or not requests:
+                break
+            self._note_silence(attempt, requests)
+            here = self._fleet.gather(grace=0)
+            requests = {name: request for name, request in requests.items() if name in here}
+        answered = [name for name, reply in replies.items() if reply.has_content()]
+        activity = self._fleet.journal.activity
+        activity.took_part = sorted({*activity.took_part, *answered})
+        if replies and not answered:
+            self._note_refusal(list(replies))
+        return list(replies.values())
+
+    def _afresh(self, request: Message) -> Message:
+        """A message has a time to live, so each attempt needs a new one."""
+        content, metadata = RecordDict(dict(request.content)), request.metadata
+        content["config"] = ConfigRecord({**content.config_records["config"], **self._settings})
+        return Message(
+            content, metadata.dst_node_id, metadata.message_type, group_id=metadata.group_id
+        )
+
+    @property
+    def _has_learnt(self) -> bool:
+        return bool(self._session.progress.totals.get("reports"))
+
+    def _note_silence(self, attempt: int, nodes: Iterable[str]) -> None:
+        silence = (
+            f"no reply to round {self._session.progress.round + 1} came from {', '.join(nodes)} "
+            f"within {self._fleet.timeout:g} s"
+        )
+        if attempt >= _SILENCES_TO_GIVE_UP and not self._has_learnt:
+            raise FedprivError(
+                f"the run has learnt nothing: {silence}. See the nodes' logs, or raise "
+                "training.round_timeout. Asking again costs no budget"
+            )
+        notice(f"{silence}, so it is asked again")
+
+    def _note_refusal(self, nodes: list[str]) -> None:
+        self._refused += sum(self._asked[name] for name in nodes)
+        last = self._session.progress.round + 1 == self._session.plan.rounds
+        if not self._has_learnt and (last or self._refused >= _REFUSED_TO_GIVE_UP):
+            raise InputError(
+                f"the run has learnt nothing: every node refuses it, for instance {nodes[0]}: "
+                f"{self._fleet.journal.contact(nodes[0]).refusal}. Their owners' policies must "
+                "allow the config, with budget to spare"
+            )
+
+    def check_progress(self) -> None:
+        """Fail a run whose replies are of no use. It fails again at once after a restart."""
+        progress = self._session.progress
+        if self._has_learnt:
+            return
+        if progress.totals.get("dropped"):
+            cause = "the replies were malformed. Check that every node runs the study's code"
+        elif progress.round == self._session.plan.rounds:
+            cause = "no round reached a client. Check data.clients against the nodes' numbers"
+        else:
+            return
+        raise FedprivError(
+            f"the run has learnt nothing: {cause}, and begin anew with `fedpriv deploy next`"
+        )

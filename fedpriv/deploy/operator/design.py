@@ -1,0 +1,180 @@
+"""A study's design: the server's files and the owners' draft policy, from a config."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+
+from fedpriv import plugins
+from fedpriv.config import BUILT_IN_DATA, Config, load_config
+from fedpriv.data import conversion, schemas
+from fedpriv.data.client_data import ClientData
+from fedpriv.data.examples import Examples
+from fedpriv.data.federation import NATURAL_BATCH
+from fedpriv.data.rows import CLIENTS
+from fedpriv.deploy import party_data
+from fedpriv.deploy.layout import PartyFolder, ServerFolder
+from fedpriv.deploy.rendering import render
+from fedpriv.deploy.server_task import make_task, read_task
+from fedpriv.deploy.study import Study, deployable
+from fedpriv.errors import InputError, notice
+from fedpriv.files import read_toml, write_atomically
+from fedpriv.plan.frozen import Plan
+from fedpriv.server.preparation import prepare
+from fedpriv.server.session import Task, plan_task
+
+# The δ that a plan takes when none is set and there are few clients. With more, it is smaller.
+_LARGEST_DEFAULT_DELTA = 1e-5
+# Stands in for a population that only the nodes know, so that a config can be checked.
+_ASSUMED_CLIENTS = 100_000
+
+
+@dataclass(frozen=True)
+class Design:
+    config: Config  # the server's
+    task: Task
+    plan: Plan
+    demo: ClientData | None = None  # for a built-in data set, the clients to deal out to the nodes
+
+    @property
+    def client_column(self) -> str:
+        return self.config.data.client_column or CLIENTS
+
+    def write_server(self, server: ServerFolder, study: Study) -> None:
+        server.data.mkdir(parents=True)
+        self.write_shared(server)
+        write_atomically(server.config, self.config.to_toml())
+        party_data.write_held_out(server, self.task.test, self.task.calibration)
+        study.write(server.study)
+
+    def write_shared(self, party: PartyFolder) -> None:
+        """The schema, and the modules behind a custom model or compressor for owners to read."""
+        party_data.PublicSchema(self.task.schema, self.task.caveats).write(party.schema)
+        names = (self.config.model.name, self.config.privacy.mechanism)
+        code = plugins.shipment().sources if any(map(plugins.is_reference, names)) else {}
+        for name, source in code.items():
+            (party.code / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(party.code / name, source)
+
+    def policy_text(self) -> str:
+        """A draft that allows this study once, and nothing more."""
+        config, plan = self.config, self.plan
+        guarantee = plan.guarantee
+        delta = guarantee.delta if guarantee else 0.0
+        if delta and not config.data.clients:
+            delta = config.privacy.delta or _LARGEST_DEFAULT_DELTA
+        options = {config.model.name: config.model.options}
+        if plan.reports and plugins.is_reference(config.privacy.mechanism):
+            options[config.privacy.mechanism] = plan.reports.options
+        values = {
+            "trust": plan.trust,
+            "honest_nodes": 1,
+            "epsilon": guarantee.epsilon if guarantee else math.inf,
+            "delta": delta,
+            "adjacency": "replacement" if plan.trust == "local" else "zero-out",
+            "client_column": self.client_column,
+            "mechanisms": [config.privacy.mechanism],
+            "models": [config.model.name],
+            "options": options,
+        }
+        return render("policy.toml", lines={k: tomli_w.dumps({k: v}) for k, v in values.items()})
+
+
+def read_source(source: str, overrides: dict[str, Any]) -> tuple[Config, str]:
+    """The config of a preset, a config file or a bounds file, and a name for its study."""
+    name = re.sub(r"[^\w.-]+", "-", Path(source).stem)[:40]
+    if Path(source).is_file() and {"bounds", "categories"} & set(read_toml(Path(source))):
+        config = load_config({"data": {"bounds": source}}, overrides)
+        if config.data.target is None:
+            raise InputError(f"{source} is a bounds file. Add --set data.target=COLUMN")
+        return config, name
+    return load_config(source, overrides), name
+
+
+def has_no_rows(config: Config) -> bool:
+    """A real operator has a bounds file, and nobody's rows."""
+    data = config.data
+    if data.bounds in (None, schemas.FROM_DATA) or data.target is None:
+        return False
+    is_path = data.dataset not in BUILT_IN_DATA and not plugins.is_reference(data.dataset)
+    return data.dataset == Config().data.dataset or (is_path and not Path(data.dataset).exists())
+
+
+def design(config: Config, nodes: int) -> Design:
+    config = deployable(config).replace({"data.nodes": nodes or config.data.nodes})
+    population, demo = config.data.clients, None
+    if has_no_rows(config):
+        task = _task_from_bounds(config)
+    else:
+        # With a client column, `data.clients` says nothing to a simulation. Here it is planned for.
+        natural = config.data.client_column and config.data.partition in (None, "natural")
+        task, clients = prepare(config.replace({"data.clients": None}) if natural else config)
+        if config.data.dataset in BUILT_IN_DATA or Path(config.data.dataset).is_dir():
+            population, demo = task.clients, clients
+        else:
+            _explain_own_data(task.config)
+    if population is None:
+        notice("the run will wait for every node. For nodes to join late, set data.clients")
+    task = replace(task, clients=population or task.clients or _ASSUMED_CLIENTS)
+    plan = plan_task(task)
+    if plan.secret_schedule:
+        notice(
+            f"{plan.sampling} sampling needs a secret schedule, and whoever sees a node's traffic "
+            'or logs learns much of it. Unless nobody can, set privacy.sampling = "fixed"'
+        )
+    # The schedule's defaults are left open, since they follow the real number of clients.
+    return Design(task.config.replace({"data.clients": population}), task, plan, demo)
+
+
+def current_design(server: ServerFolder) -> Design:
+    """Of the study that the server has now, from its files."""
+    task = read_task(server)
+    planned = replace(task, clients=task.clients or _ASSUMED_CLIENTS)
+    return Design(task.config, planned, plan_task(planned))
+
+
+def _task_from_bounds(config: Config) -> Task:
+    data, bounds = config.data, schemas.declared_bounds(config.data)
+    assert bounds is not None
+    if isinstance(data.test, float) or config.calibration.records:
+        raise InputError(
+            "without rows, no client can be set aside. Set data.test and calibration.data to "
+            "files that the server may hold, or leave them out"
+        )
+    if data.dataset not in BUILT_IN_DATA:
+        notice(f"there is no file {data.dataset}, so the study is set up from its bounds alone")
+    schema = schemas.table_schema(data, bounds)
+    targets = np.empty(0, np.int64 if schema.classes else np.float32)
+    test, records = Examples(np.empty((0, *schema.input_shape), np.float32), targets), None
+    if data.test is None:
+        notice("the server has no test records, so it reports no accuracy. See data.test")
+    else:
+        test = conversion.read_held_out(Path(data.test), schema, data.client_column).held_out()
+    if config.calibration.data is not None:
+        owned = conversion.read_held_out(Path(config.calibration.data), schema, data.client_column)
+        records = owned.held_out(one_per_client=True)
+    filled = {
+        "data.dataset": "the nodes' files" if data.dataset in BUILT_IN_DATA else data.dataset,
+        "data.task": schema.task,
+        "data.partition": "natural",
+        "training.batch_size": config.training.batch_size or NATURAL_BATCH,
+    }
+    return make_task(config.replace(filled), party_data.PublicSchema(schema), test, records)
+
+
+def _explain_own_data(config: Config) -> None:
+    column = config.data.client_column or CLIENTS
+    notice(
+        f"no node gets rows of {config.data.dataset}. Each owner brings a file with the same "
+        f"columns, with each client's stable id in {column!r}. A node on this host reads it from "
+        "nodes/NAME/data/"
+    )
+    if isinstance(config.data.test, float) or config.calibration.records:
+        notice(
+            "the server keeps the clients that the config sets aside from that file, to test and "
+            "calibrate on. To give it other records, set data.test and calibration.data to files"
+        )

@@ -1,0 +1,85 @@
+"""From one study to the next, with the same nodes, and a config that was edited in between."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from fedpriv.clients.policy import read_policy
+from fedpriv.config import Config
+from fedpriv.deploy import docker
+from fedpriv.deploy.layout import Deployment, NodeFolder, ServerFolder
+from fedpriv.deploy.operator.design import Design, design
+from fedpriv.deploy.owner.consent import lacking
+from fedpriv.deploy.rendering import write_compose_files
+from fedpriv.deploy.study import Study
+from fedpriv.errors import InputError, notice
+from fedpriv.files import write_atomically, write_failure
+from fedpriv.runs.folder import RunFolder
+from fedpriv.server.calibration.spend_book import SpendBook
+from fedpriv.server.checkpoints import State
+
+
+def begin_next(
+    deployment: Deployment, config: Config, name: str, abandon: bool
+) -> tuple[Study, Path]:
+    """Put the last study aside and set up a new one. Returns that, and where the last one is."""
+    server, run = deployment.server, RunFolder(deployment.run)
+    lines = run.read_metrics() if run.metrics_file.exists() else []
+    if not State(run).finished and any(line["reports"] for line in lines) and not abandon:
+        raise InputError(
+            f"the last study has stopped after round {len(lines)}, and its clients have paid. "
+            "Finish it with `fedpriv deploy up`, or give it up with --abandon"
+        )
+    planned = design(config, len({*server.names(), *server.names("invited")}))
+    last = Study.of(server)
+    study = Study(number=last.number + 1, name=name)
+    shelf = deployment.path / "studies" / last.title
+    docker.remove_service(deployment, "server")
+    try:
+        with run.locked(), tempfile.TemporaryDirectory(dir=deployment.path) as scratch:
+            staged = ServerFolder(Path(scratch))
+            planned.write_server(staged, study)
+            _swap(deployment, staged, shelf)
+        for node in map(deployment.node, deployment.manifest.nodes):
+            _propose(node, planned)
+    except OSError as error:
+        raise write_failure(deployment.path, error) from None
+    write_compose_files(deployment)
+    if remote := sorted(set(server.names()) - set(deployment.manifest.nodes)):
+        notice(
+            f"if the schema, the code or the terms are new to {', '.join(remote)}, invite each "
+            "again: its owner then joins with the same folder"
+        )
+    return study, shelf
+
+
+def _swap(deployment: Deployment, staged: ServerFolder, shelf: Path) -> None:
+    """The run moves last, so that no new run can begin under the old study's files."""
+    server, kept = deployment.server, ServerFolder(shelf / "server")
+    kept.path.mkdir(parents=True, exist_ok=True)
+    server.state.mkdir(exist_ok=True)
+    SpendBook(server.spend_book).enter_run(RunFolder(deployment.run))
+    for part in (
+        server.config,
+        server.schema,
+        server.data,
+        server.code,
+        server.activity,
+        server.study,
+    ):
+        if part.exists() and not (kept.path / part.name).exists():
+            part.rename(kept.path / part.name)
+        if (staged.path / part.name).exists():
+            shutil.rmtree(part, ignore_errors=True)  # left by an attempt that broke off
+            (staged.path / part.name).replace(part)
+    State(RunFolder(deployment.run)).destroy()
+    deployment.run.rename(shelf / "run")
+
+
+def _propose(node: NodeFolder, planned: Design) -> None:
+    """A node on this host gets the study's files. Its policy is still its owner's to change."""
+    shutil.rmtree(node.code, ignore_errors=True)
+    planned.write_shared(node)
+    write_atomically(node.proposal, planned.policy_text())
+    if keys := lacking(read_policy(node.policy), read_policy(node.proposal)):
+        notice(f"{node.policy} must change in {', '.join(keys)}: see `fedpriv deploy allow`")

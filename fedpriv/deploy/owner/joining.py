@@ -1,0 +1,109 @@
+"""An owner's answer to an invitation: a node in a folder of their own, with keys made there."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from fedpriv.clients.policy import read_policy
+from fedpriv.deploy import keys
+from fedpriv.deploy.invitation import INVITATION_FILE, REQUEST_FILE, Invitation, Request
+from fedpriv.deploy.layout import MANIFEST, Deployment, Manifest, NodeFolder, new_folder
+from fedpriv.deploy.owner.adoption import start_ledger
+from fedpriv.deploy.owner.rows import usable_clients
+from fedpriv.deploy.party_data import data_file, read_schema
+from fedpriv.deploy.rendering import write_compose_files
+from fedpriv.errors import InputError, notice
+from fedpriv.files import write_failure
+
+
+def join(folder: Path, out: Path, data: Path | None, ledger: Path | None) -> Request:
+    """Make the node, or bring the one in `out` up to date with the invitation's study."""
+    if not (folder / INVITATION_FILE).is_file():
+        raise InputError(f"{folder} is no invitation: it has no {INVITATION_FILE}. Check the path")
+    invitation, offered = Invitation.read(folder / INVITATION_FILE), NodeFolder(folder)
+    if links := [path for path in folder.rglob("*") if path.is_symlink()]:
+        raise InputError(f"{links[0]} is a link, and an invitation holds none. Ask for a new one")
+    keys.read_certificates(offered.authority)
+    if data is not None and not data.exists():
+        raise InputError(f"--data: there is no file {data}. Check the path")
+    if (out / MANIFEST).is_file():
+        if ledger is not None:
+            raise InputError(f"{out} has its ledger. See `fedpriv deploy ledger --adopt`")
+        return _update(Deployment.read(out), invitation, offered, data)
+    if data is None:
+        raise InputError("a new node needs its rows: add --data FILE")
+    manifest = Manifest(server=invitation.server, listen=None, nodes=(invitation.node,))
+    own = Deployment(out.resolve(), manifest)
+    node = own.node(invitation.node)
+    with new_folder(out):
+        _stage(offered, offered.policy, data, node)
+        shutil.copyfile(offered.policy, node.proposal)
+        keys.write_node_key(node)
+        request = write_request(own, invitation.node, invitation.deployment)
+        own.write_manifest()
+        write_compose_files(own)
+        start_ledger(node, ledger)  # last, since a ledger that is carried here exists only here
+    own.give_to_container_user()
+    return request
+
+
+def _stage(offered: NodeFolder, policy: Path, data: Path, node: NodeFolder) -> None:
+    """Copy a study's files and the owner's rows to `node`, and check them there."""
+    for folder in (node.data, node.state):
+        folder.mkdir(parents=True)
+    shutil.copyfile(policy, node.policy)
+    for name in (offered.authority.name, offered.schema.name):
+        shutil.copyfile(offered.path / name, node.path / name)
+    if offered.code.is_dir():
+        shutil.copytree(offered.code, node.code)
+    (shutil.copytree if data.is_dir() else shutil.copyfile)(data, node.data / data.name)
+    try:
+        usable_clients(node, read_schema(node.schema).schema, read_policy(node.policy))
+    except InputError as error:
+        text = str(error).replace(str(node.data / data.name), str(data))
+        raise InputError(text.replace(str(node.policy), str(policy))) from None
+
+
+def _update(
+    own: Deployment, invitation: Invitation, offered: NodeFolder, data: Path | None
+) -> Request:
+    earlier = Request.read(own.path / REQUEST_FILE) if (own.path / REQUEST_FILE).exists() else None
+    elsewhere = earlier is not None and earlier.deployment not in (None, invitation.deployment)
+    if own.has_server or invitation.node not in own.manifest.nodes or elsewhere:
+        raise InputError(
+            f"{own.path} holds another node than the one invited. Choose a new --out, and pass "
+            "this one's ledger as --ledger if its clients are the same people"
+        )
+    node = own.node(invitation.node)
+    read_policy(offered.policy)
+    try:
+        with tempfile.TemporaryDirectory(dir=own.path) as scratch:
+            staged = NodeFolder(Path(scratch))
+            _stage(offered, node.policy, data or data_file(node), staged)
+            for part in (node.authority, node.schema, node.code, *[node.data] * (data is not None)):
+                if part.is_dir():
+                    part.rename(staged.path / f"old-{part.name}")
+                if (staged.path / part.name).exists():
+                    (staged.path / part.name).replace(part)
+        shutil.copyfile(offered.policy, node.proposal)
+    except OSError as error:
+        raise write_failure(node.path, error) from None
+    notice(
+        "the node's keys, ledger and policy stay as they were. `fedpriv deploy allow` changes the "
+        "policy for this study, and `fedpriv deploy up` restarts the node"
+    )
+    own = own.with_manifest(server=invitation.server)
+    return write_request(own, invitation.node, invitation.deployment)
+
+
+def write_request(own: Deployment, name: str, deployment: str | None) -> Request:
+    node = own.node(name)
+    request = Request(
+        deployment=deployment,
+        node=name,
+        key=keys.public_text(node),
+        exchange_key=keys.exchange_public(node),
+    )
+    request.write(own.path / REQUEST_FILE)
+    own.give_to_container_user()
+    return request

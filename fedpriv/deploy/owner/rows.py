@@ -1,0 +1,26 @@
+"""The check of an owner's data file, before any budget is spent on it."""
+
+from fedpriv.clients.policy import Policy
+from fedpriv.data.client_data import ClientData
+from fedpriv.data.examples import Schema, has_label
+from fedpriv.deploy.layout import NodeFolder
+from fedpriv.deploy.party_data import data_file, read_clients
+from fedpriv.errors import InputError
+
+
+def usable_clients(
+    node: NodeFolder, schema: Schema, policy: Policy
+) -> tuple[ClientData, list[str]]:
+    """The node's clients and their ids. A file from which nothing can be learnt is refused."""
+    data, ids = read_clients(node, schema, policy.client_column)
+    labelled = has_label(data.examples.targets)
+    if not labelled.any():
+        lack = f"a usable target in {schema.target!r}"
+    elif not data.examples.inputs.reshape(len(labelled), -1).any(axis=1)[labelled].any():
+        lack = "both a target and a usable input"
+    else:
+        return data, ids
+    raise InputError(
+        f"no row of {data_file(node)} has {lack}, so its clients would spend their budgets for "
+        "nothing. Check its values against schema.json"
+    )

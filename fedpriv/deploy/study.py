@@ -1,0 +1,69 @@
+"""One study on a deployment's server: its title, and its config as a deployment runs it."""
+
+from typing import Any
+
+from fedpriv.config import Config, load_config
+from fedpriv.deploy.activity import Journal
+from fedpriv.deploy.layout import Deployment, Document, ServerFolder
+from fedpriv.errors import notice
+from fedpriv.runs.folder import RunFolder
+
+_SIMULATION_ONLY = {
+    "seed": "seeded noise protects nobody, so all keys come from the operating system",
+    "training.dropout": "real nodes drop out by themselves",
+    "data.validation": "the server holds no training clients to set aside",
+}
+# No plan depends on these, so they may change while a run is under way.
+FREE_TO_CHANGE = ("training.round_timeout", "data.nodes")
+
+
+class Study(Document):
+    number: int = 1
+    name: str = "study"
+
+    @classmethod
+    def of(cls, server: ServerFolder) -> "Study":
+        return cls.read(server.study) if server.study.exists() else cls()
+
+    @property
+    def title(self) -> str:
+        return f"{self.number}-{self.name}"
+
+
+def deployable(config: Config) -> Config:
+    """The config without what only a simulation can use."""
+    for key, reason in _SIMULATION_ONLY.items():
+        value = config.dotted().get(key)
+        if value or (key == "seed" and value is not None):
+            notice(f"{key} is dropped: {reason}")
+    if config.training.device != "cpu":
+        notice("training.device is dropped: the containers train on the processor")
+    return config.replace(dict.fromkeys([*_SIMULATION_ONLY, "training.device"]))
+
+
+def fixed_settings(config: Config) -> dict[str, Any]:
+    """What must stay as it is once a run has begun, by dotted key."""
+    ignored = (*_SIMULATION_ONLY, "training.device", *FREE_TO_CHANGE)
+    # Paths are left out, since a container reads them differently, and only `init` follows them.
+    paths = (
+        "code_folder",
+        "data.dataset",
+        "data.folder",
+        "data.test",
+        "data.bounds",
+        "calibration.data",
+    )
+    return {k: v for k, v in config.dotted().items() if k not in (*ignored, *paths)}
+
+
+def edited_keys(deployment: Deployment) -> str:
+    """How the server's config differs from the one that its run began with, if it does."""
+    now, run = fixed_settings(load_config(deployment.server.config)), RunFolder(deployment.run)
+    if not run.config_file.exists():
+        return ""
+    before = Journal.of(deployment.server).activity.config
+    if before is None:  # fedpriv 0.1.0 kept only the run's config, with its defaults filled in
+        filled = fixed_settings(run.read_config())
+        before = {key: filled.get(key) for key in now}
+    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
+    return ", ".join(f"{key} was {before.get(key)!r}, is {now.get(key)!r}" for key in changed)
