@@ -23,6 +23,10 @@ def call(*command, **options):
     return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, **options).stdout
 
 
+def without_checkout():
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """A git repository of the working tree's sources."""
@@ -46,7 +50,9 @@ def install(target, folder):
     python = folder / "bin" / "python"
     flags = ("--no-deps", "--no-build-isolation", "--no-index")
     call(sys.executable, "-m", "pip", "--python", python, "install", "-q", *flags, target)
-    where = call(python, "-c", "import fedpriv; print(fedpriv.__file__)", cwd=folder)
+    where = call(
+        python, "-c", "import fedpriv; print(fedpriv.__file__)", cwd=folder, env=without_checkout()
+    )
     assert Path(where).is_relative_to(packages)
     return folder / "bin" / "fedpriv"
 
@@ -55,9 +61,8 @@ def run_beside_users_files(command, folder, *options):
     folder.mkdir()
     for name in ("server.py", "clients.py"):
         (folder / name).write_text("raise SystemExit('the user\\'s file was imported')")
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     arguments = ["run", "--set", "training.rounds=3", "--json", *options]
-    summary = json.loads(call(command, *arguments, cwd=folder, env=environment))
+    summary = json.loads(call(command, *arguments, cwd=folder, env=without_checkout()))
     assert summary["reports"] == 12_000
     assert list(folder.glob("runs/*/report.html"))
 
@@ -90,6 +95,27 @@ def test_a_wheel_installs_one_name_and_runs_on_ray(repository, tmp_path):
     run_beside_users_files(install(wheel, tmp_path / "env"), tmp_path / "work", "--workers", "1")
 
 
-def test_a_git_url_installs_and_runs(repository, tmp_path):
-    command = install(f"git+{repository.as_uri()}", tmp_path / "env")
-    run_beside_users_files(command, tmp_path / "work", "--workers", "0")
+def follow_tutorial(command, folder):
+    """Run the tutorial's blocks as a reader would, with the installed command and its Python."""
+    folder.mkdir()
+    environment = without_checkout() | {"PATH": f"{command.parent}:{os.environ['PATH']}"}
+    blocks = re.findall(
+        r"(?ms)^```(sh|python)\n(.*?)^```$", (ROOT / "docs/tutorial.md").read_text()
+    )
+    for kind, text in blocks:
+        call(
+            *(("bash", "-ec") if kind == "sh" else ("python", "-c")),
+            text,
+            cwd=folder,
+            env=environment,
+        )
+    private, plain = (
+        json.loads((folder / f"runs/{name}/summary.json").read_text())
+        for name in ("private", "plain")
+    )
+    assert private["privacy"]["epsilon"] == 1 and private["accuracy"] > plain["accuracy"] - 0.04
+    assert plain["accuracy"] > 0.78 and (folder / "comparison.html").exists()
+
+
+def test_installed_from_a_git_url_the_tutorial_runs(repository, tmp_path):
+    follow_tutorial(install(f"git+{repository.as_uri()}", tmp_path / "env"), tmp_path / "work")
