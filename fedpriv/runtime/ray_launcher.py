@@ -122,6 +122,7 @@ def _start(stack: ExitStack, cpus: int, workers: Workers) -> None:
             _system_config={
                 "enable_metrics_collection": False,
                 "preload_python_modules": list(workers.imports),
+                "worker_niceness": 0,  # Ray's default starves the workers on a busy machine
             },
         )
 
