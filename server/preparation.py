@@ -4,6 +4,7 @@ from torch import nn
 
 from fedpriv.config import Config
 from fedpriv.data.client_data import ClientData
+from fedpriv.data.examples import Dataset
 from fedpriv.data.federation import federate
 from fedpriv.data.sources import load_dataset
 from fedpriv.errors import notice
@@ -16,12 +17,14 @@ from fedpriv.server.calibration.in_run import checked_calibration
 from fedpriv.server.session import Task
 
 
-def prepare(config: Config, model: nn.Module | None = None) -> tuple[Task, ClientData]:
+def prepare(
+    config: Config, model: nn.Module | None = None, dataset: Dataset | None = None
+) -> tuple[Task, ClientData]:
     """The server's part and the clients' part. A `model` that is passed in is left untouched."""
     trust_of(config.privacy.mechanism)  # a mistyped name should not wait for the data
     if model is not None:
         config = config.replace({"model.name": OBJECT, "model.options": {}})
-    federation = federate(load_dataset(config), config)
+    federation = federate(dataset or load_dataset(config), config)
     schema = federation.schema
     config = checked_calibration(federation.config, schema, federation.calibration)
     if model is None:

@@ -20,6 +20,7 @@ from fedpriv.clients.node import Node
 from fedpriv.clients.simulated import SimulatedNodes
 from fedpriv.config import Config
 from fedpriv.data.client_data import ClientData
+from fedpriv.data.examples import Dataset
 from fedpriv.errors import InputError
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runtime.pool import open_pool
@@ -51,12 +52,16 @@ def simulate(
     resume: bool = False,
     on_round: OnRound | None = None,
     model: nn.Module | None = None,
+    dataset: Dataset | None = None,
 ) -> RunResult:
-    """Every check on the input comes before the folder is made and before Ray starts."""
+    """Every check on the input comes before the folder is made and before Ray starts.
+
+    `dataset` is the config's data, if that has been read already.
+    """
     began, folder = time.perf_counter(), RunFolder(Path(out))
     folder.check_usable(resume=resume)
     with _one_thread():
-        task, data = prepare(config, model)
+        task, data = prepare(config, model, dataset)
         plan = plan_task(task, folder)
         gpu = plan.config.training.device == "cuda"
         if gpu and ray_address is None and not torch.cuda.is_available():
