@@ -1,4 +1,7 @@
-"""Calibration as a part of a run: its checks before training, and the job after it."""
+"""Calibration as a part of a run: its checks before training, and the job after it.
+
+Every run passes through here, so the job's modules are imported only where it is asked for.
+"""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -7,18 +10,15 @@ import numpy as np
 
 from fedpriv.config import Config
 from fedpriv.data.examples import Examples, Schema
-from fedpriv.data.table import operator_notice
 from fedpriv.errors import InputError, notice
-from fedpriv.learning.metrics import probabilities
 from fedpriv.numerics.randomness import Key
-from fedpriv.regression.solvers import Settings
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runtime.pool import Pool
-from fedpriv.server.calibration.job import Predictions, calibrate_run, publish, read_record
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from fedpriv.runtime.pool import Pool
+    from fedpriv.server.calibration.job import Predictions
     from fedpriv.server.session import Task
 
 _MOST_CLASSES = 1000
@@ -48,6 +48,9 @@ def checked_calibration(config: Config, schema: Schema, records: Examples | None
             "calibration.epsilon needs records: set calibration.records to a number of clients "
             "to set aside, or calibration.data to a file"
         )
+    from fedpriv.data.table import operator_notice
+    from fedpriv.regression.solvers import Settings
+
     # δ is published, so it follows the config's number of records and never a file's.
     delta = table.delta or 10.0 ** -max(5, math.ceil(math.log10(10 * (table.records or 1))))
     Settings(table.epsilon, delta, table.inner_size)
@@ -59,8 +62,11 @@ def checked_calibration(config: Config, schema: Schema, records: Examples | None
     return config.replace({"calibration.delta": delta})
 
 
-def predictions(model: "nn.Module", schema: Schema, examples: Examples) -> Predictions:
+def predictions(model: "nn.Module", schema: Schema, examples: Examples) -> "Predictions":
     """Where the model's output is not finite, it counts as a uniform guess."""
+    from fedpriv.learning.metrics import probabilities
+    from fedpriv.server.calibration.job import Predictions
+
     found = probabilities(model, schema, examples.inputs)
     found[~np.isfinite(found).all(axis=1)] = 1 / schema.outputs
     return Predictions(found, examples.targets)
@@ -76,7 +82,7 @@ def held_out(config: Config) -> dict[str, Any]:
     }
 
 
-def calibrate_if_asked(folder: RunFolder, task: "Task", key: Key, pool: Pool) -> None:
+def calibrate_if_asked(folder: RunFolder, task: "Task", key: Key, pool: "Pool") -> None:
     """Run the config's job on the trained `task.model`, once, however often this is called."""
     # Only a simulation knows its data, and can draw the same records from it again.
     if task.config.calibration.records and task.data_fingerprint:
@@ -84,6 +90,8 @@ def calibrate_if_asked(folder: RunFolder, task: "Task", key: Key, pool: Pool) ->
     table = task.config.calibration
     if table.epsilon is None or table.delta is None or task.calibration is None:
         return
+    from fedpriv.server.calibration.job import calibrate_run, publish, read_record
+
     record = read_record(folder)
     if record and record["map"]:
         publish(folder, record)
