@@ -10,6 +10,8 @@ import pytest
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "0.1.0/expected/surface.json").read_text("utf-8"))
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+# The command itself supplies these defaults, so each has a test of its own.
+FILLED_IN_LATER = {("fedpriv deploy init", "--nodes")}
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +61,15 @@ def test_a_command_remains(today, name):
     for place, argument in enumerate(old["arguments"]):
         assert_means_the_same(argument, new["arguments"][place])
     for flag, option in old["options"].items():
-        assert_means_the_same(option, new["options"][flag])
+        moved = {"default": option["default"]} if (name, flag) in FILLED_IN_LATER else {}
+        assert_means_the_same(option, new["options"][flag] | moved)
     added = [facts for flag, facts in new["options"].items() if flag not in old["options"]]
     assert not any(facts["required"] for facts in added + new["arguments"][len(old["arguments"]) :])
+
+
+def test_a_deployment_has_three_nodes_by_default(released, cli, tmp_path):
+    made = cli("deploy", "init", released / "sweep.toml", "--out", tmp_path / "new", "--json")
+    assert made.json["nodes"] == ["a", "b", "c"]
 
 
 def test_config_keys_defaults_and_presets_remain(today):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from fedpriv.runs.folder import RunFolder
 from fedpriv.server.calibration import job
 from fedpriv.server.calibration.spend_book import SpendBook
 
+BUDGET = ("--epsilon", 2, "--delta", 1e-6, "--workers", 0)
 CONFIG = {
     "seed": 0,
     "training": {"rounds": 2, "clients_per_round": 50},
@@ -111,6 +113,28 @@ def test_too_many_classes_are_refused_before_training(tmp_path):
     config = CONFIG | {"data": {"dataset": tmp_path / "many.npz", "task": "classification"}}
     with pytest.raises(InputError, match="up to 1,000 classes"):
         fedpriv.run(config, {"calibration.records": 9}, out=tmp_path / "run", workers=0)
+
+
+def test_a_deployments_second_run_adds_what_the_first_spent(cli, tmp_path):
+    trained = train(tmp_path, "trained", {"calibration.records": 100}).folder
+    deployment = tmp_path / "deployment"
+    assert cli("deploy", "init", trained / "config.toml", "--out", deployment).status == 0
+    totals = []
+    for number, jobs in enumerate((2, 1, 1)):
+        (deployment / "run").rename(tmp_path / f"moved-{number}")
+        shutil.copytree(trained, deployment / "run")
+        for _ in range(jobs):
+            entry = cli("calibrate", deployment / "run", *BUDGET, "--json").json
+            totals.append(entry["privacy"]["epsilon"])
+    assert totals == [2, 4, 6, 8] and entry["privacy"]["delta"] == pytest.approx(4e-6)
+    assert "includes ε = 6 from this deployment's other runs" in " ".join(
+        entry["privacy"]["caveats"]
+    )
+
+    book = deployment / "server/state/calibration-spends.json"
+    for damage in (lambda: book.write_text('{"format": 1, "runs": []}'), book.unlink):
+        damage()
+        assert "Restore it" in cli("calibrate", deployment / "run", *BUDGET).refusal()
 
 
 def test_a_released_runs_spends_enter_the_book_once(released, tmp_path):
