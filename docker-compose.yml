@@ -34,7 +34,6 @@ services:
     command: python -m fedpriv.deploy superlink /superlink
     volumes:
       - ./deployment/superlink:/superlink:ro
-      - ./deployment/superlink/state:/superlink/state
       - ./deployment/server/nodes:/server/nodes:ro
     networks: [control]
     healthcheck:

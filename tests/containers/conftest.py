@@ -1,6 +1,7 @@
 """Real containers: one image for the session, and deployments that are removed afterwards."""
 
 import contextlib
+import io
 import json
 import os
 import runpy
@@ -22,7 +23,7 @@ from fedpriv.deploy.layout import Deployment
 from fedpriv.runs.folder import RunFolder
 
 # Several times what anything takes on two cores. Only a failing test waits this long.
-PATIENCE = 1200
+PATIENCE = 900
 
 
 def pytest_collection_modifyitems(items):
@@ -39,11 +40,22 @@ def run(*command, check=True):
     return result
 
 
+def fedpriv_deploy(*arguments, check=True):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = main(["deploy", *map(str, arguments)])
+    assert not (check and status), f"{arguments}\n{out.getvalue()}\n{err.getvalue()}"
+    return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+
 @pytest.fixture(scope="session")
 def image():
-    """The project's image, on FEDPRIV_BASE_IMAGE or else on a base made with debootstrap."""
+    """FEDPRIV_TEST_IMAGE, or one built on FEDPRIV_BASE_IMAGE, or else on base_image.py's."""
     if reason := docker.missing():
         pytest.skip(reason)
+    if ready := os.environ.get("FEDPRIV_TEST_IMAGE"):
+        yield ready
+        return
     base = os.environ.get("FEDPRIV_BASE_IMAGE")
     if base is None:
         recipe = runpy.run_path(str(Path(__file__).with_name("base_image.py")))
@@ -70,9 +82,10 @@ class Stack:
         return Deployment.read(self.path)
 
     def command(self, verb, *options, check=True):
-        program = Path(sys.executable).with_name("fedpriv")
-        image = ["--image", self.image] if verb == "up" else []
-        return run(program, "deploy", verb, self.path, *image, *options, check=check)
+        if verb != "up":
+            return fedpriv_deploy(verb, self.path, *options, check=check)
+        program = Path(sys.executable).with_name("fedpriv")  # a process, so that it can time out
+        return run(program, "deploy", verb, self.path, "--image", self.image, *options, check=check)
 
     def json(self, verb, *options):
         return json.loads(self.command(verb, *options, "--json").stdout)
@@ -93,11 +106,26 @@ class Stack:
     def network(self, name):
         return f"{self.deployment.manifest.project}_{name}"
 
+    def route(self):
+        """Options for an owner's `up`: this server's network stands in for the way to its host."""
+        path = self.path.with_name("route.yml")
+        network = {"external": True, "name": self.network("fleet")}
+        path.write_text(json.dumps({"networks": {"fleet": network}}))
+        return "--override", path
+
     def ledger(self, node):
         return Ledger.open(self.deployment.node(node).ledger)
 
     def rounds(self):
         return self.folder.read_metrics() if self.folder.metrics_file.exists() else []
+
+    def next_round(self, wanted=lambda reports: True, what="another round"):
+        """Wait for a round, after those that are done, whose number of reports is as `wanted`."""
+        done = len(self.rounds())
+        self.wait(lambda: any(wanted(line["reports"]) for line in self.rounds()[done:]), what)
+
+    def crash(self, service):
+        os.kill(self.inspect(service)["State"]["Pid"], signal.SIGKILL)
 
     def crash_after(self, service, text):
         """SIGKILL a service as soon as it logs `text`. Bringing it back is Docker's job."""
@@ -133,7 +161,7 @@ def free_port():
 
 @pytest.fixture(scope="module")
 def deploy(image, tmp_path_factory):
-    """A function that runs `deploy init`. Its `.adopt(path)` takes charge of a bundle."""
+    """A function that runs `deploy init`. Its `.adopt(path)` takes charge of another folder."""
     with contextlib.ExitStack() as cleanup:
 
         def adopt(path):
@@ -145,8 +173,21 @@ def deploy(image, tmp_path_factory):
             path = tmp_path_factory.mktemp("containers") / "deployment"
             options += tuple(f"--set={key}={value}" for key, value in (settings or {}).items())
             place = [f"--out={path}", f"--listen=127.0.0.1:{free_port()}"]
-            assert main(["deploy", "init", str(source), *place, *options]) == 0
+            fedpriv_deploy("init", source, *place, *options)
             return adopt(path)
 
-        init.adopt = adopt
+        def enrol(operator, name, rows):
+            """An owner who joins from an invitation, in a folder of their own."""
+            home = tmp_path_factory.mktemp(name)
+            operator.command("invite", name, "--out", home / "invitation")
+            fedpriv_deploy("join", home / "invitation", "--out", home / "node", "--data", rows)
+            operator.command("admit", home / "node/request.json")
+            return adopt(home / "node")
+
+        init.adopt, init.enrol, init.command, init.free_port = (
+            adopt,
+            enrol,
+            fedpriv_deploy,
+            free_port,
+        )
         yield init

@@ -100,6 +100,30 @@ def test_containers_are_healthy_without_root_and_only_the_proxy_has_a_port(stack
         assert json.loads(found)[0]["Internal"]
 
 
+def test_every_line_of_every_log_has_its_time(stack):
+    for service in SERVICES:
+        lines = stack.log(service).splitlines()
+        assert lines and all(re.match(r"\d{4}.\d\d.\d\d.\d\d:\d\d", line) for line in lines)
+
+
+def test_status_shows_when_each_node_last_answered(stack):
+    status = stack.json("status")
+    assert status["problems"] == status["warnings"] == []
+    assert all(status[view][name]["last_answered"] for view in ("nodes", "fleet") for name in "abc")
+
+
+def test_the_image_has_the_pinned_packages_and_without_cuda_is_under_2_gb(stack):
+    listed = stack.execute("node-a", "python", "-m", "pip", "list", "--format=freeze").stdout
+    installed = dict(line.lower().replace("_", "-").split("==") for line in listed.split())
+    lines = (REPOSITORY / "constraints.txt").read_text().splitlines()
+    pins = dict(line.split("==") for line in lines if "==" in line and "torch" not in line)
+    shared = pins.keys() & installed.keys()
+    assert "numpy" in shared and all(pins[name] == installed[name] for name in shared)
+    if not any(name.startswith("nvidia") for name in installed):
+        size = stack.run("docker", "image", "inspect", "--format={{.Size}}", stack.image).stdout
+        assert int(size) < 2e9
+
+
 def test_a_node_without_a_valid_key_is_refused(stack):
     private, public = generate_key_pairs()
     key = public_key_to_bytes(public)
@@ -148,9 +172,10 @@ def test_a_node_cannot_reach_the_control_api(stack):
 
 def secret_lines(stack):
     keys = list(stack.path.rglob("*.key"))
-    assert len(keys) == 5
-    # A key's first line of Base64 is the same in all keys of its kind.
-    return [line for key in keys for line in key.read_text().splitlines()[2:-2]] + [stack.run_key]
+    assert len(keys) == 8
+    # A long key's first line of Base64 is the same in all keys of its kind.
+    bodies = [key.read_text().splitlines()[1:-1] for key in keys]
+    return [line for body in bodies for line in body[1:-1] or body] + [stack.run_key]
 
 
 def test_no_secret_is_in_a_log_or_a_public_file(stack):

@@ -102,7 +102,7 @@ def test_a_misbehaving_server_gets_nothing_beyond_the_cap(local, answers):
 def test_none_of_the_servers_code_runs(local, answers):
     assert "allows only" in answers["shipped model"]["refused"]
     assert "allows only" in answers["shipped mechanism"]["refused"]
-    assert [path.name for path in local.deployment.node("a").state.iterdir()] == ["ledger.sqlite"]
+    assert not (local.deployment.node("a").state / "shipped-code-ran").exists()
     found = local.execute("node-a", "find", "/tmp", "/node", "-name", "installed.py")
     assert (found.returncode, found.stdout) == (0, "")
 
@@ -114,7 +114,8 @@ def test_a_client_whose_training_fails_replies_like_any_other(local, answers):
 
     assert form(answers["failing client"]) == form(answers["sound client"])
     assert local.summary["reports"] == 60 and local.summary["failed_clients"] is None
-    assert "private value" not in json.dumps(answers) + local.log("server") + local.log("superlink")
+    logs = "".join(map(local.log, ("node-a", "server", "superlink")))
+    assert "private value" not in json.dumps(answers) + logs
 
 
 def test_a_damaged_ledger_stops_the_node(local, answers):
@@ -135,18 +136,17 @@ def test_a_bundle_joins_from_its_own_project_and_gives_another_model(
     stack.command("bundle", "a", "--out", tmp_path / "bundle")
     owner = deploy.adopt(tmp_path / "bundle")
     stack.command("up", "--detach")
-    # The server's network stands in for the way between two hosts.
-    route = {"networks": {"fleet": {"external": True, "name": stack.network("fleet")}}}
-    (tmp_path / "route.yml").write_text(json.dumps(route))
-    start = ("up", "--override", tmp_path / "route.yml")
+    start = ("up", *stack.route())
 
-    (owner.deployment.node("a").data / "rows.csv").write_text("who,answer\nperson-01,yes\n")
+    give_rows(owner, ["person-01,0.5,a private value\n"])
     refusal = owner.command(*start, check=False)
-    assert refusal.returncode == 2 and "'x'" in refusal.stderr and str(owner.path) in refusal.stderr
+    assert refusal.returncode == 2 and f"no row of {owner.path}" in refusal.stderr
     assert "activate-node" not in stack.log("proxy")
+    assert "private value" not in owner.log("node-a")
 
-    give_rows(owner, [FAILING, *ROWS])
+    give_rows(owner, [FAILING, *ROWS, "person-01,a private value,no\n"])
     assert owner.json(*start)["services"] == {"node-a": "healthy"}
+    assert "private value" not in owner.log("node-a")
     summary = stack.json("up")
     assert summary["reports"] == owner.ledger("a").usage().reports == local.summary["reports"]
     assert summary["model_sha256"] != local.summary["model_sha256"]

@@ -78,7 +78,9 @@ class SuperNode:
             status = error.response.status_code
             if self._node is not None and status != httpx.codes.UNAUTHORIZED:
                 return f"dropped a message: the server answered {error.response.reason_phrase}"
-            self._node = None
+            signed_in, self._node = self._node is not None, None
+            if signed_in:
+                return "the server has restarted, or has removed this node. It signs in again"
             if status == httpx.codes.UNAUTHORIZED:
                 return "the server refuses this node's signature. Check this host's clock"
             return NOT_ADMITTED

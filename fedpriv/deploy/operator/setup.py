@@ -23,7 +23,7 @@ def create(config: Config, name: str, out: Path, manifest: Manifest) -> Deployme
     require_empty(out)
     planned, deployment = design(config, len(manifest.nodes)), Deployment(out.resolve(), manifest)
     with new_folder(out):
-        for folder in ("superlink/state", "proxy", "server/nodes"):
+        for folder in ("superlink", "proxy", "server/nodes"):
             (out / folder).mkdir(parents=True)
         planned.write_server(deployment.server, Study(name=name))
         for place in range(len(manifest.nodes)):
