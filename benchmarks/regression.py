@@ -13,11 +13,14 @@ import math
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from fedpriv.data.table import read_table
+from fedpriv.data.tables.formats import read_table
+from fedpriv.data.tables.quantities import Quantities
+from fedpriv.data.tables.reading import Reading
 from fedpriv.least_squares import ols
 from fedpriv.numerics.randomness import Key
 from fedpriv.regression import solvers
@@ -138,8 +141,8 @@ def shards(arguments: argparse.Namespace) -> None:
 
 def table(arguments: argparse.Namespace) -> None:
     fit = ols(arguments.file, arguments.target, bounds="from-data", method="exact")
-    source = read_table(arguments.file)
-    values = np.column_stack([source.numbers(name) for name in (*fit.columns, arguments.target)])
+    source = Quantities(read_table(arguments.file, Reading()), from_data=True)
+    values = np.column_stack([source.values(name) for name in (*fit.columns, arguments.target)])
     bounds = np.column_stack([np.nanmin(values, axis=0), np.nanmax(values, axis=0)])
     complete = values[~np.isnan(values).any(axis=1)]
     features, target = complete[:, :-1], complete[:, -1]
@@ -176,7 +179,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--seconds", type=float, default=1.0, help="grid's time for one method")
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--file")
+    parser.add_argument("--file", type=Path)
     parser.add_argument("--target")
     arguments = parser.parse_args()
     if arguments.part == "table" and not (arguments.file and arguments.target):

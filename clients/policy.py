@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from fedpriv import plugins
 from fedpriv.accounting.composition import composed_epsilon
 from fedpriv.clients.budget import Adjacency, Budget, Refusal, Reservation
 from fedpriv.compressors.protocol import Compressor
 from fedpriv.compressors.report_plan import plan_reports
+from fedpriv.config import TableOptions
 from fedpriv.errors import InputError, unknown
 from fedpriv.files import check_format, read_toml
 from fedpriv.plan.frozen import trust_of
@@ -23,7 +24,7 @@ _MOST_PLANNED_REPORTS = 10**7
 _Trust = Literal["local", "shuffle", "distributed", "central", "none"]
 
 
-class Policy(BaseModel):
+class Policy(TableOptions):
     """`epsilon` and `delta` cap what one client spends over all runs."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
@@ -35,10 +36,9 @@ class Policy(BaseModel):
     adjacency: Adjacency | None = None
     honest_nodes: Annotated[int, Field(ge=1)] = 1
     client_column: str
-    encoding: str | None = None
     mechanisms: list[str]
     models: list[str]
-    options: dict[str, dict[str, Any]] = {}  # by model or custom mechanism
+    options: dict[str, dict[str, Any]] = Field(default_factory=dict)  # by model or custom mechanism
 
     @property
     def cap(self) -> Budget:
@@ -89,7 +89,9 @@ def read_policy(path: Path) -> Policy:
         if first["type"] == "extra_forbidden":
             raise InputError(f"{path}: {unknown('key', key, Policy.model_fields)}") from None
         rule = "must be set" if first["type"] == "missing" else first["msg"]
-        raise InputError(f"{path}: {key} {rule.replace('Input should', 'must')}") from None
+        raise InputError(
+            f"{path}: {key} {rule.replace('Input should', 'must').removeprefix('Value error, ')}"
+        ) from None
     for name in policy.mechanisms:
         try:
             trust = trust_of(name)

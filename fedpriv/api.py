@@ -24,6 +24,7 @@ def run(
     workers: int | None = None,
     ray_address: str | None = None,
     model: "nn.Module | None" = None,
+    data: Any = None,
 ) -> "RunResult":
     """Train in a simulated federation, and leave a run folder.
 
@@ -31,15 +32,29 @@ def run(
     as in {"privacy.epsilon": 2}. `out` defaults to a new folder under runs/, and `resume`
     continues the run in it. `workers` is the number of Ray actors, by default one a core; 0 works
     in this process, with the same results. A copy of `model` is trained in place of the config's.
+
+    `data` stands in for `data.dataset`: a data frame, a mapping of columns, a torch or Hugging Face
+    data set or loader, a dict of any of these by client, or (train, test).
     """
+    from fedpriv.config import IN_MEMORY
     from fedpriv.runs.locate import locate_run
 
     _check_count("workers", 0 if workers is None else workers, least=0)
+    if data is not None:
+        path, data = (data, None) if isinstance(data, str | Path) else (IN_MEMORY, data)
+        overrides = {**(overrides or {}), "data.dataset": path}
+        source = {} if source is None and not resume else source
     config, folder = locate_run(source, overrides, out, resume=resume)
     from fedpriv.server.simulation import simulate
 
     return simulate(
-        config, folder.path, workers=workers, ray_address=ray_address, resume=resume, model=model
+        config,
+        folder.path,
+        workers=workers,
+        ray_address=ray_address,
+        resume=resume,
+        model=model,
+        rows=data,
     )
 
 

@@ -11,11 +11,12 @@ import tomli_w
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from fedpriv import plugins
-from fedpriv.errors import InputError, nearest
+from fedpriv.errors import InputError, nearest, unknown
 from fedpriv.files import checked_encoding, read_toml
 
 DEFAULT_PRESET = "digits-sstq"
 BUILT_IN_DATA = ("digits", "fashion-mnist", "mnist", "cifar10")
+IN_MEMORY = "in-memory"  # `data.dataset`, where the data was passed to `fedpriv.run`
 
 Source = str | Path | Mapping[str, Any]
 Count = Annotated[int, Field(ge=1, lt=2**62)]
@@ -40,9 +41,14 @@ class TableOptions(_Table):
     date_order: Literal["day-first", "month-first"] | None = None
     sheet: str | None = None
 
+    def table_options(self) -> dict[str, Any]:
+        """Those that are set, without the keys of a config or policy that holds them."""
+        return self.model_dump(include=set(TableOptions.model_fields), exclude_none=True)
 
-class DataConfig(_Table):
+
+class DataConfig(TableOptions):
     dataset: str = "digits"
+    options: dict[str, Any] | None = None
     folder: str | None = None
     download: bool = False
     clients: Count | None = None
@@ -56,6 +62,7 @@ class DataConfig(_Table):
     client_column: str | None = None
     task: Literal["classification", "regression"] | None = None
     bounds: str | None = None
+    reading: Literal[1, 2] | None = None
 
 
 class ModelConfig(_Table):
@@ -171,6 +178,18 @@ def _code_names(config: Config) -> tuple[str, ...]:
     return config.data.dataset, config.model.name, config.privacy.mechanism
 
 
+def checked_table_options(given: Mapping[str, Any]) -> TableOptions:
+    """Table options from flags or arguments, with a config's own messages for mistakes."""
+    for key in given:
+        if key not in TableOptions.model_fields:
+            raise unknown("table option", key, TableOptions.model_fields)
+    values = {k: list(v) if isinstance(v, tuple) else v for k, v in given.items() if v is not None}
+    try:
+        return _validate({"data": values}).data
+    except InputError as error:
+        raise InputError(str(error).removeprefix("data.")) from None
+
+
 def parse_value(text: str) -> Any:
     """A value typed on the command line: TOML where it is valid TOML, else plain text."""
     try:
@@ -238,7 +257,8 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
         value = table.get(name) if isinstance(table, dict) else None
         if not isinstance(table, dict) or not isinstance(value, str | Path):
             continue
-        if value not in (*BUILT_IN_DATA, "from-data") and not plugins.is_reference(str(value)):
+        is_name = value in (*BUILT_IN_DATA, IN_MEMORY, "from-data")
+        if not is_name and not plugins.is_reference(str(value)):
             table[name] = str(folder / Path(value).expanduser())
 
 

@@ -4,21 +4,19 @@ import codecs
 import csv
 import io
 import json
+import math
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from fedpriv.errors import FedprivError, InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# In order of preference, since the library's own ranking takes short tables for Chinese.
+_UNICODE = ("utf_8", "utf_32", "utf_16")
+_UNICODE_WITHOUT_MARK = ("utf_16_le", "utf_16_be")
 _TOML_REMEDIES = (
     (r"^(```|~~~)", "Remove the Markdown fence"),
     (r"[^\S \t]|[\u200b\ufeff]", "Retype the line: it holds a no-break or invisible space"),
@@ -28,17 +26,27 @@ _TOML_REMEDIES = (
 )
 
 
-def decode_text(raw: bytes) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, else Windows-1252, and make every line end in a newline."""
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-    head = raw[:256]
-    if encoding == "utf-8-sig" and head.count(0) > len(head) // 4:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def likely_encoding(raw: bytes, legacy: str = "cp1252") -> str | None:
+    """Unicode or `legacy`. With more to choose from, French is taken for Windows-1250."""
+    from charset_normalizer import from_bytes
+
+    preferred = [*_UNICODE, codecs.lookup(legacy).name.replace("-", "_")]
+    candidates = [*preferred, *_UNICODE_WITHOUT_MARK]
+    fitting = from_bytes(
+        raw, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
+    )
+    ranked = [
+        ("\0" in raw[:8].decode(name, "ignore"), (*preferred, name).index(name), place, name)
+        for place, match in enumerate(fitting)
+        for name in match.could_be_from_charset
+    ]
+    return codecs.lookup(min(ranked)[-1]).name if ranked else None
+
+
+def decode_text(raw: bytes, encoding: str | None = None) -> str:
+    """Every line ends in a newline, and a bad byte becomes U+FFFD."""
+    text = raw.decode(encoding or likely_encoding(raw) or "utf-8", errors="replace")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def checked_encoding(name: str) -> str:
@@ -90,13 +98,16 @@ def check_format(found: object, newest: int, path: Path) -> None:
         raise InputError(f"{path} has format {found}, newer than {newest}. Upgrade fedpriv")
 
 
-def write_atomically(path: Path, content: bytes | str, *, secret: bool = False) -> None:
+def write_atomically(
+    path: Path, content: bytes | str | Iterator[str], *, secret: bool = False
+) -> None:
     """Replace `path` durably. After a crash or a full disk it holds the old content or the new."""
     draft = path.with_name(f".{path.name}.draft")
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
     try:
         with os.fdopen(os.open(draft, flags, 0o600 if secret else 0o666), "wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            for part in content if isinstance(content, Iterator) else [content]:
+                file.write(part.encode() if isinstance(part, str) else part)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -106,9 +117,10 @@ def write_atomically(path: Path, content: bytes | str, *, secret: bool = False) 
         finally:
             os.close(folder)
     except OSError as error:
+        raise write_failure(path, error) from None
+    finally:
         if os.path.lexists(draft):
             draft.unlink()
-        raise write_failure(path, error) from None
 
 
 def check_output(path: Path, keep: Iterable[Path]) -> None:

@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from fedpriv.data import bounds as column_bounds
-from fedpriv.data.bounds import Bounds
-from fedpriv.data.encoding import Encoder, centre_and_radius, scale
-from fedpriv.data.table import Table, operator_notice, read_table, table_from_columns
-from fedpriv.data.table_names import quoted
+from fedpriv.config import TableOptions, checked_table_options
+from fedpriv.data.rows import as_table, is_frame
+from fedpriv.data.tables.bounds import Bounds, check_range, parse_bounds, read_bounds
+from fedpriv.data.tables.encoder import Encoder, centre_and_radius, scale
+from fedpriv.data.tables.from_data import bounds_from_data, notice_unused
+from fedpriv.data.tables.limits import check_memory
+from fedpriv.data.tables.names import quoted
+from fedpriv.data.tables.reading import Reading, operator_notice
+from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError, notice
 from fedpriv.regression import solvers
 from fedpriv.regression.fastmix import as_numbers, key_from, row_privacy
@@ -64,6 +68,7 @@ def ols(
     steps: int | None = None,
     residual_clip: float | None = None,
     pooled: bool = True,
+    **table_options: Any,
 ) -> Fit:
     """Least squares, (ε, δ)-DP when one row is replaced by zeros.
 
@@ -71,10 +76,12 @@ def ols(
     and of y are clipped to norm 1 and there is no intercept. `bounds` is a public (low, high) for
     each column of X and then of y; values are clipped to them, and an intercept is fitted.
 
-    With a table, X is a file or a mapping of names to columns, y names the target, and `bounds`
-    is a bounds file, its content as a mapping, or "from-data", which voids the guarantee.
+    With a table, X is a file, a data frame or a mapping of columns, y names the target, and
+    `bounds` is a bounds file, its content as a mapping, or "from-data", which voids the guarantee.
+    `table_options`, such as `encoding` and `columns`, say how the file is written.
     """
     solvers.check_method(method)
+    written = checked_table_options(table_options)
     options = {"inner_size": inner_size, "steps": steps, "residual_clip": residual_clip}
     for name, value in {"epsilon": epsilon, "delta": delta, **options}.items():
         if value is not None and name not in _OPTIONS[method]:
@@ -99,7 +106,10 @@ def ols(
     if from_data and method != "exact":
         privacy["statement"] = _VOID
     if isinstance(y, str):
-        columns, slopes, intercept = _fit_table(X, y, bounds, solve)
+        table, declared = _table_and_bounds(X, y, bounds, written)
+        if method != "exact":
+            privacy["caveats"] = [*privacy["caveats"], *table.caveats]
+        columns, slopes, intercept = _fit_table(table, y, declared, solve)
         return Fit(slopes, intercept, columns, method, privacy)
     return Fit(*_fit_arrays(X, y, bounds, solve), None, method, privacy)
 
@@ -146,7 +156,7 @@ def _ranges(bounds: Any, count: int) -> Floats:
             "then one for each target"
         )
     for place, pair in enumerate(ranges.tolist()):
-        column_bounds.check_range(pair, f"bounds[{place}]")
+        check_range(pair, f"bounds[{place}]")
     return ranges
 
 
@@ -196,40 +206,44 @@ def _fit_scaled(
     return slopes, intercept
 
 
-def _table_and_bounds(source: Any, target: str, bounds: Any) -> tuple[Table, Bounds]:
+def _table_and_bounds(
+    source: Any, target: str, bounds: Any, options: TableOptions
+) -> tuple[Table, Bounds]:
     declared = None
     if isinstance(bounds, Mapping):
-        declared = column_bounds.parse_bounds(bounds, "bounds")
+        declared = parse_bounds(bounds, "bounds")
     elif not isinstance(bounds, str | os.PathLike):
         raise InputError('a table needs bounds: a bounds file, its content, or "from-data"')
     elif bounds != "from-data":
-        declared = column_bounds.read_bounds(os.fspath(bounds))
+        declared = read_bounds(os.fspath(bounds))
 
-    if isinstance(source, str | os.PathLike):
-        table = read_table(os.fspath(source), [target, *(declared.names if declared else ())])
-    elif hasattr(source, "keys"):
-        table = table_from_columns(dict(source), "the table")
-    else:
+    if hasattr(source, "keys") and not is_frame(source):
+        source = dict(source)
+    if not (isinstance(source, str | os.PathLike | dict) or is_frame(source)):
         raise InputError("when y names a column, X must be a file or a mapping of names to columns")
+    reading = Reading(options, expected=((target,),))
+    reading = reading if declared is None else declared.declared_to(reading, target)
+    table = as_table(source, reading, "the table")
     table.position(target)
     if declared is not None:
-        column_bounds.notice_unused(table, declared, [target])
+        notice_unused(table, declared, [target])
         return table, declared
     if not table.is_numeric(target):
         raise InputError(f"the target {quoted(target)} holds no numbers. Choose another column")
-    return table, column_bounds.bounds_from_data(table, max_categories=0)
+    return table, bounds_from_data(table, max_categories=0)
 
 
 def _fit_table(
-    source: Any, target: str, given_bounds: Any, solve: Solver
+    table: Table, target: str, bounds: Bounds, solve: Solver
 ) -> tuple[tuple[str, ...], Floats, float]:
-    table, bounds = _table_and_bounds(source, target, given_bounds)
     target = bounds.find(target)
     if target not in bounds.ranges:
         raise InputError(f"the target {quoted(target)} must be a number: put it under [bounds]")
     inputs = bounds.without(target)
+    _check_width(Encoder(inputs).width)
     names = Encoder(inputs).feature_names
-    _check_width(len(names))
+    # The features, their copy in order, the design, and the solver's square matrices.
+    check_memory(table.source, 8 * len(names) * (4 * len(table) + 4 * len(names)))
     encoded = Encoder(bounds).encode(table)
     encoded.report()
     _report_rows(0, "", int((~encoded.complete).sum()))
@@ -243,7 +257,7 @@ def _fit_table(
     place = list(bounds.ranges).index(target)
     order = [*range(place), *range(place + 1, len(names) + 1), place]
     slopes, intercept = _fit_scaled(
-        encoded.values[:, order],
+        encoded.features(np.float64)[:, order],
         encoded.complete,
         np.array([*ranges, bounds.ranges[target]]),
         len(names),

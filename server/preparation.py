@@ -1,5 +1,7 @@
 """Loading what a simulation's config names: the data, its division and the model."""
 
+from typing import Any
+
 from torch import nn
 
 from fedpriv.config import Config
@@ -18,15 +20,17 @@ from fedpriv.server.session import Task
 
 
 def prepare(
-    config: Config, model: nn.Module | None = None, dataset: Dataset | None = None
+    config: Config, model: nn.Module | None = None, dataset: Dataset | None = None, rows: Any = None
 ) -> tuple[Task, ClientData]:
     """The server's part and the clients' part. A `model` that is passed in is left untouched."""
     trust_of(config.privacy.mechanism)  # a mistyped name should not wait for the data
     if model is not None:
         config = config.replace({"model.name": OBJECT, "model.options": {}})
-    federation = federate(dataset or load_dataset(config), config)
+    federation = federate(dataset or load_dataset(config, rows), config)
     schema = federation.schema
-    config = checked_calibration(federation.config, schema, federation.calibration)
+    config = checked_calibration(
+        config.replace(federation.defaults), schema, federation.calibration
+    )
     if model is None:
         seed = Key.from_seed(config.seed).public_seed("model")
         model = build_model(config.model.name, config.model.options, schema, seed)

@@ -53,15 +53,20 @@ def simulate(
     on_round: OnRound | None = None,
     model: nn.Module | None = None,
     dataset: Dataset | None = None,
+    rows: Any = None,
 ) -> RunResult:
     """Every check on the input comes before the folder is made and before Ray starts.
 
-    `dataset` is the config's data, if that has been read already.
+    `dataset` is the config's data, if that has been read already. `rows` are the user's own
+    objects, where the config says that its data is in memory.
     """
     began, folder = time.perf_counter(), RunFolder(Path(out))
     folder.check_usable(resume=resume)
+    config = folder.as_begun(config)
+    if config.data.reading == 1 and dataset and dataset.schema.reading:
+        dataset = None  # it was read by later rules than the run began with
     with _one_thread():
-        task, data = prepare(config, model, dataset)
+        task, data = prepare(config, model, dataset, rows)
         plan = plan_task(task, folder)
         gpu = plan.config.training.device == "cuda"
         if gpu and ray_address is None and not torch.cuda.is_available():

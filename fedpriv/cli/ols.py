@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 from fedpriv.cli.common import Json, print_json, print_table
+from fedpriv.cli.table_flags import Columns, Encoding, TableSettings, table_options
 from fedpriv.errors import InputError
 
 
 def command(
-    file: Annotated[Path, typer.Argument(help="A CSV, TSV or Parquet file, one person a row.")],
+    file: Annotated[Path, typer.Argument(help="A table, with one person a row.")],
     target: Annotated[str, typer.Option(help="The column to predict.")],
     bounds: Annotated[
         Path | None, typer.Option(help="A TOML file of public [bounds] and [categories].")
@@ -28,6 +29,9 @@ def command(
     inner_size: Annotated[
         int | None, typer.Option(min=1, help="Rows that fast-ihm's transform keeps.")
     ] = None,
+    encoding: Encoding = None,
+    columns: Columns = None,
+    table: TableSettings = None,
     json: Json = False,
 ) -> None:
     """Fit a private linear regression to a table."""
@@ -47,6 +51,7 @@ def command(
         delta=delta,
         seed=seed,
         inner_size=inner_size,
+        **table_options(encoding, columns, table).table_options(),
     )
     coefficients = dict(zip(fit.columns or (), fit.coefficients.tolist(), strict=True))
     if json:
@@ -55,4 +60,4 @@ def command(
         return
     terms = [("(intercept)", fit.intercept), *coefficients.items()]
     print_table(("column", "coefficient"), [(name, f"{value:.7g}") for name, value in terms])
-    print(f"\n{fit.privacy['statement']}")
+    print(f"\n{fit.privacy['statement']}", *fit.privacy.get("caveats", ()), sep="\n")

@@ -2,48 +2,49 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from fedpriv.cli.common import Json, print_json
+from fedpriv.cli.table_flags import Columns, Encoding, TableSettings, table_options
 
 
 def command(
     run_dir: Annotated[Path, typer.Argument(help="A finished run's folder.")],
-    file: Annotated[Path, typer.Argument(help="New rows: CSV, TSV, Parquet, .npz or .npy.")],
+    file: Annotated[Path, typer.Argument(help="New rows: a table, .npz or .npy.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Default: standard output.")
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy a column, such as an id. Repeatable."),
+    ] = None,
+    encoding: Encoding = None,
+    columns: Columns = None,
+    table: TableSettings = None,
     as_json: Json = False,
 ) -> None:
     """Predict for new rows, with the run's preprocessing and calibration."""
-    from fedpriv.files import check_output, csv_text, write_atomically
+    from fedpriv.files import check_output, write_atomically
 
+    options, kept = table_options(encoding, columns, table), list(dict.fromkeys(keep or ()))
     if out is not None:
         check_output(out, keep=[file, *(p for p in run_dir.glob("*") if p.suffix != ".csv")])
-    from fedpriv.runs.predictor import load_predictor
+    from fedpriv.runs import predictions
+    from fedpriv.runs.predictor import load_predictor, predict_file
 
     predictor = load_predictor(run_dir)
-    classes = list(predictor.classes)
-    result: dict[str, Any]
-    if classes:
-        found = predictor.predict_proba(file)
-        labels = [classes[best] for best in found.argmax(axis=1)]
-        result = {"predictions": labels, "classes": classes, "probabilities": found.tolist()}
-    else:
-        result = {"predictions": predictor.predict(file).tolist()}
-
-    predictions = result["predictions"]
-    if out is not None or not as_json:
-        header = ["prediction", *(f"probability_{label}" for label in classes)]
-        rest = result.get("probabilities", [()] * len(predictions))
-        rows = ([first, *row] for first, row in zip(predictions, rest, strict=True))
-        text = csv_text(header, rows)
-        if out is None:
-            sys.stdout.write(text)
-        else:
-            write_atomically(out, text)
-            print(f"wrote {len(predictions):,} predictions to {out}", file=sys.stderr)
+    rows, parts = predict_file(predictor, file, options, kept)
     if as_json:
-        print_json({"rows": len(predictions), **result})
+        predictions.check_fits_json(rows, predictor.classes)
+        held = list(parts)
+        parts = iter(held)
+    text = predictions.as_csv(parts, rows, predictor.classes, kept)
+    if out is not None:
+        write_atomically(out, text)
+        print(f"wrote {len(rows):,} predictions to {out}", file=sys.stderr)
+    elif not as_json:
+        sys.stdout.writelines(text)
+    if as_json:
+        print_json(predictions.as_json(held, rows, predictor.classes, kept))

@@ -15,6 +15,7 @@ from fedpriv.cli.common import (
     print_table,
     progress,
 )
+from fedpriv.cli.table_flags import Columns, Encoding, data_overrides
 
 Row = tuple[str, object]
 
@@ -26,6 +27,8 @@ def command(
     settings: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: under runs/.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    encoding: Encoding = None,
+    columns: Columns = None,
     workers: Workers = None,
     ray_address: RayAddress = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan only.")] = False,
@@ -35,7 +38,8 @@ def command(
     from fedpriv.config import parse_overrides
     from fedpriv.runs.locate import locate_run
 
-    config, folder = locate_run(source, parse_overrides(settings or ()), out, resume=resume)
+    overrides = parse_overrides(settings or ()) | data_overrides(encoding, columns)
+    config, folder = locate_run(source, overrides, out, resume=resume)
     if dry_run:
         from fedpriv.plan.statement import describe_plan
         from fedpriv.server.preparation import prepare

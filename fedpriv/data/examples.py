@@ -11,6 +11,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedpriv.errors import InputError
 
+# What an example's parts are called in a user's arrays, unless the config says otherwise.
+INPUTS, TARGETS, CLIENTS = "x", "y", "client"
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -29,6 +32,9 @@ class Schema:
     target: str = "y"  # the column or array that holds the targets in a user's file
     # For a table: its features' bounds, as `Encoder.to_json` gives them.
     columns: dict[str, Any] | None = field(default=None, hash=False)
+    # How its cells were read: the `edition` of the rules, the table `options` that were declared,
+    # and whether the target is a `date`. Release 0.1.0 stored none, and used the first edition.
+    reading: dict[str, Any] | None = field(default=None, hash=False)
 
     @property
     def outputs(self) -> int:
@@ -58,7 +64,9 @@ class Schema:
         return inputs
 
     def to_json(self) -> dict[str, Any]:
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        """A deployment's parties compare digests of this, so a newer field is left out if unset."""
+        fields = {k: v for k, v in asdict(self).items() if k != "reading" or v is not None}
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in fields.items()}
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Schema":

@@ -1,11 +1,12 @@
 """Dividing a data set into training, test, validation and calibration clients."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from fedpriv.config import Config
+from fedpriv.config import Config, DataConfig
 from fedpriv.data import partitions
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Dataset, Examples, Schema
@@ -17,13 +18,21 @@ _DEFAULT_TEST_FRACTION = 0.2
 _MOST_DEFAULT_BATCH = 32
 # A constant, since under `natural` the clients' sizes are private.
 NATURAL_BATCH = 16
+_SPREAD = (
+    'The "{}" partition spreads a person\'s rows over invented clients, and ε protects each of '
+    'those, not the person. The "natural" partition protects people.'
+)
+_DEALT_BY_LABELS = (
+    'The "dirichlet" partition deals rows by everyone\'s labels, so one label can change the rows '
+    "of other clients. ε holds for the clients as they were dealt."
+)
 
 
 @dataclass(frozen=True)
 class Federation:
-    """No client is in two of these parts. `config` has the data's defaults filled in."""
+    """No client is in two of these parts. `defaults` are the config's keys that the data fills."""
 
-    config: Config
+    defaults: dict[str, Any]
     train: ClientData
     test: Examples
     validation: Examples | None
@@ -47,8 +56,9 @@ class Federation:
 
 def federate(dataset: Dataset, config: Config) -> Federation:
     """The division is public: it follows the seed, or is the same for all unseeded runs."""
-    config = _with_defaults(dataset, config)
-    data, key = config.data, Key.from_seed(config.seed or 0).derive("division")
+    filled = _defaults(dataset, config.data)
+    data = config.data.model_copy(update={k.removeprefix("data."): v for k, v in filled.items()})
+    key = Key.from_seed(config.seed or 0).derive("division")
     # Without a client column, each row stands for a person.
     owners = np.arange(len(dataset.train)) if dataset.owners is None else dataset.owners
     people, _ = partitions.natural(owners)
@@ -64,18 +74,21 @@ def federate(dataset: Dataset, config: Config) -> Federation:
         chosen, left = left[:count], left[count:]
         return people.select(chosen)
 
+    owned = replace(dataset.train, clients=dataset.owners)
     test, calibration, validation = dataset.test, dataset.calibration, None
     if isinstance(data.test, float):
         count = max(1, round(data.test * people.clients))
-        test = dataset.train.take(set_aside(count, "data.test").order)
+        test = owned.take(set_aside(count, "data.test").order)
     if config.calibration.records:
         records = set_aside(config.calibration.records, "calibration.records")
-        one_each = key.generator("records").integers(records.offsets[:-1], records.offsets[1:])
+        # One draw a client whatever its size, so that no client's size moves another's choice.
+        draws = key.generator("records").random(records.clients)
+        one_each = records.offsets[:-1] + (draws * np.diff(records.offsets)).astype(np.int64)
         calibration = dataset.train.take(records.order[one_each])
     rows_before = int(people.sizes(left).sum())
     if data.validation:
         count = max(1, round(data.validation * len(left)))
-        validation = dataset.train.take(set_aside(count, "data.validation").order)
+        validation = owned.take(set_aside(count, "data.validation").order)
     assert test is not None
     # A calibration record without a label keeps its place: the job counts it as a row of zeros.
     test, validation = test.labelled(), validation and validation.labelled()
@@ -87,38 +100,45 @@ def federate(dataset: Dataset, config: Config) -> Federation:
         rows = people.select(left).order
         if dataset.owners is not None:
             rows = key.generator("rows").permutation(rows)
-        config = config.replace({"data.clients": data.clients or rows_before})
-        partition = _invent_clients(config, rows, rows_before, dataset, key)
-    batch_size = config.training.batch_size or _default_batch_size(config, partition)
+        filled["data.clients"] = data.clients or rows_before
+        partition = _invent_clients(data, rows, rows_before, dataset, key)
+    batch_size = config.training.batch_size or _default_batch_size(data, partition)
     return Federation(
-        config.replace({"training.batch_size": batch_size}),
+        filled | {"training.batch_size": batch_size},
         ClientData(dataset.schema, dataset.train, partition),
         test,
         validation,
         calibration,
-        dataset.caveats,
+        (*dataset.caveats, *_caveats(dataset, data)),
     )
 
 
-def _with_defaults(dataset: Dataset, config: Config) -> Config:
-    data = config.data
+def _caveats(dataset: Dataset, data: DataConfig) -> list[str]:
+    caveats = []
+    if data.partition != "natural" and dataset.owners is not None:
+        caveats.append(_SPREAD.format(data.partition))
+        notice(caveats[0])
+    if data.partition == "dirichlet":
+        caveats.append(_DEALT_BY_LABELS)
+    return caveats
+
+
+def _defaults(dataset: Dataset, data: DataConfig) -> dict[str, Any]:
+    """Keys of [data], with None for those to remove."""
     partition = data.partition or ("iid" if dataset.owners is None else "natural")
     if partition == "natural" and dataset.owners is None:
         raise InputError(
             'data.partition = "natural" needs data with client ids: set data.client_column'
         )
-    if partition == "dirichlet" and dataset.schema.task != "classification":
+    if partition == "dirichlet" and not dataset.schema.classes:
         raise InputError('data.partition = "dirichlet" needs classes: use "iid" for regression')
     if partition == "resample" and data.clients is None:
         raise InputError('data.partition = "resample" needs the population: set data.clients')
-    if partition != "natural" and dataset.owners is not None:
-        notice(
-            f'data.partition = "{partition}" spreads a person\'s rows over invented clients, and ε '
-            'is for each of those. Use "natural" to protect people'
-        )
     unused = {"alpha": partition != "dirichlet"}
     unused |= dict.fromkeys(("clients", "examples_per_client"), partition == "natural")
-    filled: dict[str, object] = {**dataset.defaults, "data.partition": partition}
+    # In a run's folder, no edition means the first.
+    edition = (dataset.schema.reading or {}).get("edition")
+    filled = {**dataset.defaults, "data.partition": partition, "data.reading": edition}
     for name in (name for name, idle in unused.items() if idle and getattr(data, name)):
         notice(f'data.{name} is ignored: the "{partition}" partition does not use it')
         filled[f"data.{name}"] = None
@@ -128,24 +148,22 @@ def _with_defaults(dataset: Dataset, config: Config) -> Config:
         filled["data.examples_per_client"] = data.examples_per_client or 1
     if dataset.test is None and data.test is None:
         filled["data.test"] = _DEFAULT_TEST_FRACTION
-    return config.replace(filled)
+    return filled
 
 
 def _invent_clients(
-    config: Config, rows: Indices, rows_before_validation: int, dataset: Dataset, key: Key
+    data: DataConfig, rows: Indices, rows_before_validation: int, dataset: Dataset, key: Key
 ) -> Partition:
-    data = config.data
-    assert data.clients is not None
-    each = data.examples_per_client or 1
+    wanted, each = data.clients or rows_before_validation, data.examples_per_client or 1
     if data.partition == "resample":
-        return partitions.Resampled(rows, data.clients, each, key.public_seed("resample"))
-    if data.clients * each > rows_before_validation:
+        return partitions.Resampled(rows, wanted, each, key.public_seed("resample"))
+    if wanted * each > rows_before_validation:
         raise InputError(
-            f"{data.clients:,} clients need {data.clients * each:,} examples, but there are "
+            f"{wanted:,} clients need {wanted * each:,} examples, but there are "
             f'{rows_before_validation:,}. Lower data.clients, or set data.partition = "resample"'
         )
     # Validation takes unused rows first, and whole clients after that.
-    clients = max(1, min(data.clients, len(rows) // each))
+    clients = max(1, min(wanted, len(rows) // each))
     if data.examples_per_client:
         rows = rows[: clients * each]
     if data.alpha is None:
@@ -154,8 +172,8 @@ def _invent_clients(
     return partitions.dirichlet(rows, labels, clients, data.alpha, key.generator("dirichlet"))
 
 
-def _default_batch_size(config: Config, partition: Partition) -> int:
-    if config.data.partition == "natural":
+def _default_batch_size(data: DataConfig, partition: Partition) -> int:
+    if data.partition == "natural":
         return NATURAL_BATCH
     largest = partition.sizes(np.array([partition.clients - 1]))
     return min(int(largest[0]), _MOST_DEFAULT_BATCH)

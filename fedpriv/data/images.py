@@ -1,6 +1,7 @@
 """The built-in image sets: digits, and MNIST, Fashion-MNIST and CIFAR-10 from their usual files."""
 
 import gzip
+import importlib.util
 import io
 import math
 import os
@@ -29,9 +30,11 @@ _THINGS = "airplane,automobile,bird,cat,deer,dog,frog,horse,ship,truck"
 
 def load_digits() -> Dataset:
     """scikit-learn's 1,797 images of 8 × 8 pixels, with the same test images in every run."""
-    from sklearn import datasets
-
-    pixels, labels = datasets.load_digits(return_X_y=True)
+    # Importing scikit-learn for its loader would take a second.
+    package = importlib.util.find_spec("sklearn")
+    assert package is not None and package.origin is not None
+    rows = np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", delimiter=",")
+    pixels, labels = rows[:, :-1], rows[:, -1]
     everything = Examples(pixels.astype(np.uint8).reshape(-1, 1, 8, 8), labels.astype(np.int64))
     order = Key.from_seed(0).generator("digits").permutation(len(everything))
     return Dataset(

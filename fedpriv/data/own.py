@@ -3,16 +3,28 @@
 import itertools
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fedpriv import plugins
-from fedpriv.config import Config
+from fedpriv.config import IN_MEMORY, Config, DataConfig
 from fedpriv.data import schemas
-from fedpriv.data.bounds import notice_unused
 from fedpriv.data.conversion import Owned, convert, convert_held_out, read_held_out
-from fedpriv.data.examples import Dataset, Schema
-from fedpriv.data.rows import Rows, is_array_file, read_parts
-from fedpriv.data.table import read_table
-from fedpriv.data.table_names import quoted
+from fedpriv.data.examples import CLIENTS, INPUTS, Dataset, Schema
+from fedpriv.data.folders import table_parts
+from fedpriv.data.rows import (
+    USUAL_INPUTS,
+    USUAL_TARGETS,
+    input_array,
+    input_name,
+    is_array_file,
+    read_parts,
+    read_rows,
+)
+from fedpriv.data.tables.bounds import Bounds
+from fedpriv.data.tables.from_data import notice_unused
+from fedpriv.data.tables.names import listed, name_key, quoted
+from fedpriv.data.tables.reading import EDITION, Reading
+from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError, notice
 
 _FROM_DATA = (
@@ -25,9 +37,10 @@ _EACH_ROW = (
 )
 
 
-def load_own(config: Config) -> Dataset:
-    data = config.data
-    schema, parts, from_data = _read(config)
+def load_own(config: Config, given: Any = None) -> Dataset:
+    data, bounds = config.data, schemas.declared_bounds(config.data)
+    parts, classes = _read(data, given, bounds)
+    schema, from_data = _schema(config, parts, bounds, classes)
     train = convert(parts.pop("train"), schema, data.client_column)
     if from_data and schema.columns:
         schema = schemas.standardised(schema, train.examples.inputs)
@@ -42,29 +55,71 @@ def load_own(config: Config) -> Dataset:
     return with_held_out(dataset, config, {"train": train, **held})
 
 
-def _read(config: Config) -> tuple[Schema, dict[str, Rows], bool]:
-    data = config.data
-    bounds, path = schemas.declared_bounds(data), Path(data.dataset)
-    classes: tuple[str, ...] = ()
-    if plugins.is_reference(data.dataset):
-        from fedpriv.data.torch_data import call_source
+def _read(
+    data: DataConfig, given: Any, bounds: Bounds | None
+) -> tuple[dict[str, Table], tuple[str, ...]]:
+    """The parts of the data, and the names of its classes if it declares them."""
+    named = [name for name in (data.target, data.client_column) if name]
+    reading = Reading(data, data.reading or EDITION, tuple((name,) for name in named))
+    reading = reading if bounds is None else bounds.declared_to(reading, *named)
+    if data.dataset == IN_MEMORY or plugins.is_reference(data.dataset):
+        from fedpriv.data.objects import read_objects
 
-        parts, classes = call_source(data.dataset, data.target, data.client_column)
-    elif is_array_file(path):
-        parts = read_parts(path)
+        return read_objects(given, data, reading)
+    path = Path(data.dataset)
+    return read_parts(path, reading) if is_array_file(path) else {
+        "train": read_rows(path, reading)
+    }, ()
+
+
+def _schema(
+    config: Config, parts: dict[str, Table], bounds: Bounds | None, classes: tuple[str, ...]
+) -> tuple[Schema, bool]:
+    """The schema, and whether any of it was read from the data."""
+    data, table = config.data, parts["train"]
+    if (name := _array_of_inputs(data, table, bounds)) is not None:
+        inputs = input_array(table)
+        assert inputs is not None
+        parts["train"] = replace(table, arrays={name: inputs})  # so that it is stacked only once
+        schema, from_data = schemas.array_schema(config, table, inputs, bounds, classes)
+        if unused := _other_columns(table, name, schema.target, data.client_column or CLIENTS):
+            notice(f"the model's input is {quoted(name)}, so {listed(unused)} went unused")
+        return schema, from_data
+    named = [
+        schemas.table_target(data, table),
+        *filter(None, [data.client_column or table.client_column]),
+    ]
+    for name in named:
+        table.position(name)
+    if bounds is None:
+        bounds = schemas.table_bounds_from_data(data, table)
     else:
-        named = [name for name in (data.target, data.client_column) if name]
-        table = read_table(path, [*named, *(bounds.names if bounds else ())])
-        schemas.table_target(data, table)
-        for name in named:
-            table.position(name)
-        if bounds is None:
-            bounds = schemas.table_bounds_from_data(data, table)
-        else:
-            notice_unused(table, bounds, named)
-        return schemas.table_schema(data, bounds), {"train": Rows(table)}, bounds.from_data
-    schema, from_data = schemas.array_schema(config, parts["train"], bounds, classes)
-    return schema, parts, from_data
+        notice_unused(table, bounds, named)
+    return schemas.table_schema(data, bounds), bounds.from_data
+
+
+def _other_columns(table: Table, *used: str | None) -> list[str]:
+    keys = {name_key(name) for name in used if name}
+    return [name for name in table.names if name_key(name) not in keys]
+
+
+def _array_of_inputs(data: DataConfig, table: Table, bounds: Bounds | None) -> str | None:
+    """The column of arrays to train on, unless the other columns are meant."""
+    if (name := input_name(table)) is None or not table.has(name):
+        return name
+    used = [
+        name,
+        INPUTS,
+        *([data.target] if data.target else USUAL_TARGETS),
+        data.client_column or CLIENTS,
+    ]
+    if bounds is not None:
+        return None if bounds.without(*used).names else name
+    return (
+        name
+        if name_key(name) in map(name_key, USUAL_INPUTS) or not _other_columns(table, *used)
+        else None
+    )
 
 
 def with_held_out(dataset: Dataset, config: Config, parts: dict[str, Owned]) -> Dataset:
@@ -73,15 +128,17 @@ def with_held_out(dataset: Dataset, config: Config, parts: dict[str, Owned]) -> 
     files = {"train": data.dataset, "test": data.test, "calibration": config.calibration.data}
     paths = {part: Path(file).resolve() for part, file in files.items() if isinstance(file, str)}
     for (one, first), (other, second) in itertools.combinations(paths.items(), 2):
-        if first == second:
+        if first == second or _is_part_of(second, first) or _is_part_of(first, second):
             raise InputError(
                 f"{second} is both the {one} set and the {other} set, and no client may be in two. "
                 "Use separate files, or set aside clients with data.test and calibration.records"
             )
     for part in ("test", "calibration"):
         if part in paths:
-            parts[part] = read_held_out(paths[part], dataset.schema, data.client_column)
-    caveats = _check_apart(parts)
+            parts[part] = read_held_out(paths[part], dataset.schema, data)
+    # The test set is outside the guarantee, so a guess in reading it weakens nothing.
+    guesses = (c for part, own in parts.items() if part != "test" for c in own.caveats)
+    caveats = [*dict.fromkeys(guesses), *_check_apart(parts)]
     test, calibration = parts.get("test"), parts.get("calibration")
     return replace(
         dataset,
@@ -89,6 +146,11 @@ def with_held_out(dataset: Dataset, config: Config, parts: dict[str, Owned]) -> 
         calibration=calibration.held_out(one_per_client=True) if calibration else None,
         caveats=(*dataset.caveats, *caveats),
     )
+
+
+def _is_part_of(path: Path, folder: Path) -> bool:
+    parts = table_parts(folder) if folder in path.parents else []
+    return any(part.is_relative_to(path) for part in parts)
 
 
 def _check_apart(parts: dict[str, Owned]) -> list[str]:

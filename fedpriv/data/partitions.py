@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 
+_MOST_MIX_ENTRIES = 50_000_000
+
 
 class Partition(Protocol):
     @property
@@ -87,12 +89,31 @@ def dirichlet(
     even = iid(shuffled, clients)
     counts = np.bincount(labels[shuffled])
     concentration = alpha * len(counts) * np.maximum(counts / counts.sum(), 1e-12)
-    mixes = rng.dirichlet(concentration, size=clients)
-    drawn = rng.multinomial(np.diff(even.offsets), mixes)
-    wanted = np.repeat(np.tile(np.arange(len(counts)), clients), drawn.ravel())
+    if clients * len(counts) <= _MOST_MIX_ENTRIES:
+        mixes = rng.dirichlet(concentration, size=clients)
+        drawn = rng.multinomial(np.diff(even.offsets), mixes)
+        wanted = np.repeat(np.tile(np.arange(len(counts)), clients), drawn.ravel())
+    else:
+        wanted = _urn_labels(even, concentration, rng)
     order = np.empty_like(shuffled)
     order[np.argsort(wanted, kind="stable")] = shuffled[np.argsort(labels[shuffled], kind="stable")]
     return Listed(order, even.offsets)
+
+
+def _urn_labels(even: Listed, concentration: NDArray[Any], rng: np.random.Generator) -> Indices:
+    """The same law without any client's mix, by Pólya's urn.
+
+    A client's place i copies one of its i earlier labels with odds of i to the whole concentration.
+    """
+    total, places = concentration.sum(), np.arange(len(even.order))
+    first = np.repeat(even.offsets[:-1], np.diff(even.offsets))
+    pick = rng.random(len(places)) * (places - first + total)
+    copied = np.where(
+        pick < places - first, first + np.minimum(pick, len(places)).astype(int), places
+    )
+    while ((further := copied[copied]) != copied).any():
+        copied = further
+    return rng.choice(len(concentration), len(places), p=concentration / total)[copied]
 
 
 def natural(owners: NDArray[Any]) -> tuple[Listed, NDArray[Any]]:

@@ -1,49 +1,40 @@
-"""A user's rows as they come: from a table, an array file, or objects in memory."""
+"""A user's rows as they come: from a table, an array file, or a data frame and its like."""
 
 import os
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedpriv.data.table import Table, read_table, table_from_columns
-from fedpriv.data.table_names import listed, matches, quoted
+from fedpriv.data.examples import CLIENTS, INPUTS, TARGETS
+from fedpriv.data.tables.formats import read_table
+from fedpriv.data.tables.names import Names, listed, quoted
+from fedpriv.data.tables.reading import Reading
+from fedpriv.data.tables.records import table_of_columns, table_of_records
+from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError, describe
 
-INPUTS, TARGETS, CLIENTS = "x", "y", "client"
+USUAL_INPUTS = (INPUTS, "input_ids", "pixel_values", "image", "img", "input", "inputs", "features")
+USUAL_TARGETS = (TARGETS, "label", "target", "labels")
 _ARRAY_SUFFIXES = (".npz", ".npy")
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Where the inputs are an array, `table` holds only the targets and client ids."""
-
-    table: Table
-    inputs: NDArray[Any] | None = None
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    @property
-    def source(self) -> str:
-        return str(self.table.path)
 
 
 def is_array_file(path: Path) -> bool:
     return path.suffix.lower() in _ARRAY_SUFFIXES
 
 
-def read_rows(path: Path, expect: Sequence[str] = ()) -> Rows:
-    """A table, or the main part of an array file. `expect` helps to find a table's header."""
-    return read_parts(path)["train"] if is_array_file(path) else Rows(read_table(path, expect))
+def read_rows(path: Path, reading: Reading) -> Table:
+    """A table, or the main part of an array file."""
+    return read_parts(path, reading)["train"] if is_array_file(path) else read_table(path, reading)
 
 
-def read_parts(path: Path) -> dict[str, Rows]:
+def read_parts(path: Path, reading: Reading) -> dict[str, Table]:
     """An array file's `train` part and, where it has `x_test` or `x_calibration`, those too."""
     arrays = _read_arrays(path)
     grouped: dict[str, dict[str, NDArray[Any]]] = {"train": {}, "test": {}, "calibration": {}}
@@ -54,9 +45,12 @@ def read_parts(path: Path) -> dict[str, Rows]:
     parts = {}
     for part, members in grouped.items():
         names = list(members)
-        if found := matches(INPUTS, names):
-            inputs = members.pop(names[found[0]])
-            parts[part] = array_rows(inputs, members, f"{path}" + f" ({part})" * (part != "train"))
+        if found := Names(names).find(INPUTS):
+            inputs, source = (
+                members.pop(names[found[0]]),
+                f"{path}" + f" ({part})" * (part != "train"),
+            )
+            parts[part] = array_table(inputs, members, source, reading)
     if "train" not in parts:
         raise InputError(
             f"{path} has no array named {INPUTS!r}; it has {listed(list(arrays))}. Save it as "
@@ -80,37 +74,76 @@ def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
         ) from None
 
 
-def array_rows(inputs: NDArray[Any], others: Mapping[str, NDArray[Any]], source: str) -> Rows:
+def array_table(
+    inputs: NDArray[Any], others: Mapping[str, Any], source: str, reading: Reading
+) -> Table:
     """`others` are targets and ids. Any of another shape is refused only if it is asked for."""
+    _check_inputs(inputs, source)
+    shapes = ((len(inputs),), (len(inputs), 1))
+    columns = {
+        name: cells.ravel() if isinstance(cells, np.ndarray) else cells
+        for name, cells in others.items()
+        if getattr(cells, "shape", None) in (None, *shapes)
+    }
+    if CLIENTS in others and CLIENTS not in columns:  # never fall back to protecting single rows
+        raise _no_array(source, CLIENTS, len(inputs))
+    table = table_of_columns(source, columns or {INPUTS: np.arange(len(inputs))}, reading)
+    return replace(table, arrays={INPUTS: inputs[:, None] if inputs.ndim == 1 else inputs})
+
+
+def _check_inputs(inputs: NDArray[Any], source: str) -> NDArray[Any]:
     if inputs.dtype.kind not in "fiub" or inputs.ndim == 0 or 0 in inputs.shape:
         raise InputError(
             f"{source}: the inputs must be real numbers with a row for each example, but are "
             f"{inputs.dtype} of shape {inputs.shape}"
         )
-    columns = {
-        name: _as_column(array)
-        for name, array in others.items()
-        if array.shape in ((len(inputs),), (len(inputs), 1))
-    }
-    if CLIENTS in others and CLIENTS not in columns:  # never fall back to protecting single rows
-        raise _no_array(source, CLIENTS, len(inputs))
-    table = table_from_columns(columns or {INPUTS: np.arange(len(inputs))}, source)
-    return Rows(table, inputs[:, None] if inputs.ndim == 1 else inputs)
+    return inputs
 
 
-def _as_column(array: NDArray[Any]) -> NDArray[Any]:
-    """In the forms that Arrow takes."""
-    if array.dtype.kind in "fiub":
-        kind = np.float32 if array.dtype == np.float16 else array.dtype.newbyteorder("=")
-        return array.astype(kind).ravel()
-    return np.char.decode(array.ravel()) if array.dtype.kind == "S" else array.astype(str).ravel()
+def input_name(table: Table) -> str | None:
+    """The column of arrays that a model of arrays would take, if there is one."""
+    names = list(table.arrays)
+    usual = (place for name in USUAL_INPUTS for place in Names(names).find(name))
+    return next((names[place] for place in usual), names[0] if len(names) == 1 else None)
 
 
-def require(rows: Rows, name: str) -> None:
+def input_array(table: Table) -> NDArray[Any] | None:
+    if (name := input_name(table)) is None:
+        return None
+    cells = table.arrays[name]
+    if isinstance(cells, np.ndarray):
+        return cells
+    return _check_inputs(
+        stack([_channels_first(cell) for cell in cells], table.source), table.source
+    )
+
+
+def _channels_first(cell: Any) -> Any:
+    return np.atleast_3d(cell).transpose(2, 0, 1) if hasattr(cell, "getbands") else cell
+
+
+def stack(cells: Sequence[Any], source: str) -> NDArray[Any]:
+    """One array from one for each example. None, as JSON writes NaN, is a missing number."""
+    arrays = [as_array(cell, source) for cell in cells]
+    if len({array.dtype == np.uint8 for array in arrays}) > 1:  # one would rescale all the rest
+        raise InputError(
+            f"{source}: some inputs are bytes, which are scaled from 0–255, and others are not. "
+            "Give them all one type"
+        )
+    stacked = as_array(arrays, source)
+    if stacked.dtype != object:
+        return stacked
+    try:
+        return stacked.astype(np.float64)
+    except (TypeError, ValueError, OverflowError):
+        return stacked
+
+
+def require(table: Table, name: str) -> None:
     """Refuse rows that lack this column or array."""
-    if rows.inputs is not None and not rows.table.has(name):
-        raise _no_array(rows.source, name, len(rows))
-    rows.table.position(name)
+    if isinstance(table.arrays.get(INPUTS), np.ndarray) and not table.has(name):
+        raise _no_array(table.source, name, len(table))
+    table.position(name)
 
 
 def _no_array(source: str, name: str, examples: int) -> InputError:
@@ -120,27 +153,44 @@ def _no_array(source: str, name: str, examples: int) -> InputError:
     )
 
 
-def as_rows(given: Any, expect: Sequence[str] = ()) -> Rows:
-    """A file, a data frame, a mapping of columns, a list of records, an array or a tensor."""
+def is_frame(given: Any) -> bool:
+    """A data frame of pandas or Polars, an Arrow table, or a NumPy array of records."""
+    has_fields = isinstance(given, np.ndarray) and bool(given.dtype.names)
+    return has_fields or (hasattr(given, "columns") and hasattr(given, "shape"))
+
+
+def as_table(given: Any, reading: Reading, source: str = "the input") -> Table:
+    """A file, a data frame, a mapping of columns, records, an array or a tensor."""
     if isinstance(given, str | os.PathLike):
-        return read_rows(Path(given), expect)
-    if hasattr(given, "column_names"):  # Arrow
-        given = {name: given[name].to_pylist() for name in given.column_names}
-    elif hasattr(given, "columns"):  # pandas and Polars
-        given = {name: list(given[name]) for name in given.columns}
-    elif names := getattr(getattr(given, "dtype", None), "names", None):
-        given = {name: given[name].tolist() for name in names}
-    elif isinstance(given, Mapping) and not any(map(np.ndim, given.values())):
+        return read_rows(Path(given), reading)
+    if is_frame(given):
+        given = _columns_of_frame(given, source)
+    elif hasattr(given, "column_names"):  # a Hugging Face data set
+        given = list(given)
+    elif isinstance(given, Mapping) and not any(map(_holds_many, given.values())):
         given = [given]
     if isinstance(given, Sequence) and given and all(isinstance(row, Mapping) for row in given):
-        names = dict.fromkeys(name for row in given for name in row)
-        given = {name: [row.get(name) for row in given] for name in names}
-    if not isinstance(given, Mapping):
-        return array_rows(as_array(given, "the input"), {}, "the input")
-    if np.ndim(given.get(INPUTS, 0)) > 1:
-        arrays = {name: as_array(values, "the input") for name, values in given.items()}
-        return array_rows(arrays.pop(INPUTS), arrays, "the input")
-    return Rows(table_from_columns(given, "the input"))
+        return table_of_records(source, given, reading)
+    if isinstance(given, Mapping):
+        return table_of_columns(source, given, reading)
+    return array_table(as_array(given, source), {}, source, reading)
+
+
+def _holds_many(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | bytes)
+
+
+def _columns_of_frame(frame: Any, source: str) -> dict[Any, Any]:
+    if hasattr(frame, "to_arrow"):
+        frame = frame.to_arrow()
+    if isinstance(frame, pa.Table | pa.RecordBatch):
+        names = frame.column_names
+    else:
+        names = list(frame.dtype.names if isinstance(frame, np.ndarray) else frame.columns)
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InputError(f"{source} has several columns named {quoted(str(twice))}. Keep one")
+    return {name: frame[name] for name in names}
 
 
 def as_array(values: Any, source: str) -> NDArray[Any]:

@@ -8,13 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv import plugins
-from fedpriv.config import Config, DataConfig
-from fedpriv.data.bounds import Bounds, bounds_from_data, categories_from_data, read_bounds
-from fedpriv.data.encoding import Encoder, centre_and_radius
-from fedpriv.data.examples import Schema
-from fedpriv.data.rows import INPUTS, TARGETS, Rows, require
-from fedpriv.data.table import Table
-from fedpriv.data.table_names import listed, matches, name_key, quoted
+from fedpriv.config import Config, DataConfig, TableOptions
+from fedpriv.data.examples import INPUTS, TARGETS, Schema
+from fedpriv.data.rows import USUAL_TARGETS, require
+from fedpriv.data.tables.bounds import Bounds, read_bounds
+from fedpriv.data.tables.categories import categories_from_data
+from fedpriv.data.tables.encoder import Encoder, centre_and_radius
+from fedpriv.data.tables.from_data import bounds_from_data, finite_values
+from fedpriv.data.tables.names import Names, listed, name_key, quoted
+from fedpriv.data.tables.quantities import Quantities, dates_from_data
+from fedpriv.data.tables.reading import EDITION, Reading
+from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError, notice
 
 FROM_DATA = "from-data"
@@ -27,6 +31,51 @@ _SPREAD = 0.6
 
 def declared_bounds(data: DataConfig) -> Bounds | None:
     return None if data.bounds in (None, FROM_DATA) else read_bounds(str(data.bounds))
+
+
+def stored_reading(data: DataConfig) -> dict[str, Any] | None:
+    """What a schema keeps of how its rows were read."""
+    edition = data.reading or EDITION
+    return None if edition == 1 else {"edition": edition, "options": data.table_options()}
+
+
+def label_text(label: object) -> str:
+    return str(label).lower() if isinstance(label, bool) else str(label)
+
+
+def feature_bounds(schema: Schema) -> Bounds:
+    return Encoder.from_json(schema.columns).bounds if schema.columns else Bounds()
+
+
+def target_bounds(schema: Schema, name: str) -> Bounds:
+    if schema.classes:
+        return Bounds(categories={name: tuple(map(label_text, schema.classes))})
+    ends = (schema.target_shift - schema.target_scale, schema.target_shift + schema.target_scale)
+    orders = (schema.reading or {}).get("dates", {}).values()
+    return Bounds({name: ends}, dates=dict(zip([name], orders, strict=False)))
+
+
+def reading_for(
+    schema: Schema, options: TableOptions, *required: str, predicting: bool = False
+) -> Reading:
+    """How to read more rows for a schema: by its own edition, and expecting its columns."""
+    stored = schema.reading or {"edition": 1, "options": {}}
+    if stored["edition"] > EDITION:
+        raise InputError("this model's data was read by a newer fedpriv. Upgrade fedpriv")
+    reading = Reading(options, stored["edition"], predicting=predicting, target=schema.target)
+    if predicting:
+        hints = dict(stored["options"])
+        legacy = hints.pop("encoding", reading.legacy_encoding)
+        options = TableOptions(**hints | options.table_options())
+        reading = replace(reading, options=options, legacy_encoding=legacy)
+    if schema.columns is None:
+        expected = ((schema.target, *USUAL_TARGETS), *((name,) for name in required))
+        return reading if predicting else replace(reading, expected=expected, numbers=frozenset())
+    bounds = feature_bounds(schema)
+    if not predicting:
+        bounds = bounds.joined(target_bounds(schema, schema.target))
+    reading = bounds.declared_to(reading, *required)
+    return replace(reading, numbers=None) if bounds.from_data else reading
 
 
 def table_target(data: DataConfig, table: Table | None = None) -> str:
@@ -54,10 +103,9 @@ def table_schema(data: DataConfig, bounds: Bounds) -> Schema:
 
 def table_bounds_from_data(data: DataConfig, table: Table) -> Bounds:
     target = table_target(data, table)
-    skipped = [target, *filter(None, [data.client_column])]
+    skipped = [target, *filter(None, [data.client_column or table.client_column])]
     own = _target_from_data(data, table, table.names[table.position(target)], _FEW_CLASSES)
-    features = bounds_from_data(table, skip=skipped)
-    return Bounds(features.ranges | own.ranges, features.categories | own.categories, True)
+    return bounds_from_data(table, skip=skipped).joined(own)
 
 
 def standardised(schema: Schema, encoded: NDArray[Any]) -> Schema:
@@ -75,19 +123,22 @@ def standardised(schema: Schema, encoded: NDArray[Any]) -> Schema:
 
 
 def array_schema(
-    config: Config, rows: Rows, bounds: Bounds | None, classes: tuple[str, ...] = ()
+    config: Config,
+    table: Table,
+    inputs: NDArray[Any],
+    bounds: Bounds | None,
+    classes: tuple[str, ...],
 ) -> tuple[Schema, bool]:
     """The schema, and whether its targets' classes or range had to be read from the data."""
-    data, inputs = config.data, rows.inputs
-    assert inputs is not None
-    target = data.target or TARGETS
-    require(rows, target)
+    data = config.data
+    target = data.target or next(filter(table.has, USUAL_TARGETS), TARGETS)
+    require(table, target)
     if bounds is not None:
         described, from_data = bounds, False
     elif classes and data.task != "regression":
         described, from_data = Bounds(categories={target: classes}), False
     else:
-        described, from_data = _target_from_data(data, rows.table, target, _MOST_CLASSES), True
+        described, from_data = _target_from_data(data, table, target, _MOST_CLASSES), True
         notice(
             "the classes, or the target's range, were read from the data, which is outside the "
             f"privacy guarantee. Declare {quoted(target)} in a bounds file"
@@ -98,7 +149,7 @@ def array_schema(
     schema = replace(schema, input_shape=inputs.shape[1:], target=target)
 
     ends = (0.0, 255.0) if inputs.dtype == np.uint8 else None
-    if matches(INPUTS, list(described.ranges)):
+    if Names(described.ranges).find(INPUTS):
         ends = described.ranges[described.find(INPUTS)]
     if ends is not None:
         shift, scale = centre_and_radius(*ends)
@@ -109,19 +160,18 @@ def array_schema(
 
 def _target_from_data(data: DataConfig, table: Table, name: str, most_classes: int) -> Bounds:
     numeric = table.is_numeric(name)
-    if data.task == "regression" and not numeric:
+    dates = {} if numeric or data.task == "classification" else dates_from_data(table, name)
+    if data.task == "regression" and not (numeric or dates):
         raise InputError(
             f'the target {quoted(name)} holds no numbers: set data.task = "classification", or '
             "choose another column"
         )
-    if numeric and data.task != "classification":
-        values = table.numbers(name)
-        values = values[np.abs(values) < 1e300]
-        distinct = np.unique(values)
+    if (numeric or dates) and data.task != "classification":
+        distinct = np.unique(finite_values(Quantities(table, dates=dates, from_data=True), name))
         is_quantity = len(distinct) > most_classes or bool((distinct % 1).any())
         if len(distinct) and (data.task == "regression" or is_quantity):
-            return Bounds(ranges={name: (float(distinct[0]), float(distinct[-1]))})
-    classes = categories_from_data(table, name)
+            return Bounds({name: (float(distinct[0]), float(distinct[-1]))}, dates=dates)
+    classes = categories_from_data(table, name, least=2)
     if data.task is None and numeric and len(classes) > 2 and most_classes == _FEW_CLASSES:
         notice(
             f"{quoted(name)} is taken as {len(classes)} classes. To predict it as a quantity, "
@@ -132,9 +182,14 @@ def _target_from_data(data: DataConfig, table: Table, name: str, most_classes: i
 
 def _with_target(data: DataConfig, bounds: Bounds, target: str) -> Schema:
     """A schema without its inputs. The task follows the table of the bounds that has the target."""
+    reading = stored_reading(data)
     if target in bounds.ranges and data.task != "classification":
+        if reading and target in bounds.dates:
+            reading["dates"] = {target: bounds.dates[target]}
         shift, scale = map(float, centre_and_radius(*bounds.ranges[target]))
-        return Schema("regression", (), target=target, target_shift=shift, target_scale=scale)
+        return Schema(
+            "regression", (), target=target, target_shift=shift, target_scale=scale, reading=reading
+        )
     if data.task == "regression":
         raise InputError(
             f"regression needs a range for {quoted(target)}: move it from [categories] to [bounds]"
@@ -145,7 +200,7 @@ def _with_target(data: DataConfig, bounds: Bounds, target: str) -> Schema:
             f"classification needs from 2 to {_MOST_CLASSES:,} classes, but the target "
             f"{quoted(target)} has {len(classes):,} ({listed(classes, 3)}). Check data.target"
         )
-    return Schema("classification", (), classes, target=target)
+    return Schema("classification", (), classes, target=target, reading=reading)
 
 
 def _whole_numbers(bounds: Bounds, target: str) -> tuple[str, ...]:

@@ -2,26 +2,38 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fedpriv import plugins
-from fedpriv.config import BUILT_IN_DATA, Config, DataConfig
+from fedpriv.config import BUILT_IN_DATA, IN_MEMORY, Config, DataConfig, TableOptions
 from fedpriv.data import images
 from fedpriv.data.examples import Dataset
+from fedpriv.data.folders import table_parts
 from fedpriv.errors import InputError, nearest, notice
 
 _OWN_DATA_KEYS = ("task", "bounds")
-_FILE_KEYS = ("target", "client_column")
+_FILE_KEYS = ("target", "client_column", *TableOptions.model_fields)
 
 
-def load_dataset(config: Config) -> Dataset:
-    """The table reader is imported only for a user's files, so that the presets start sooner."""
+def load_dataset(config: Config, given: Any = None) -> Dataset:
+    """`given` is the data of a config whose `data.dataset` is in memory.
+
+    The table reader is imported only for a user's files, so that the presets start sooner.
+    """
     data = config.data
-    path = Path(data.dataset)
-    is_file = data.dataset not in BUILT_IN_DATA and path.exists() and not path.is_dir()
-    if is_file or plugins.is_reference(data.dataset):
+    if data.dataset == IN_MEMORY and given is None:
+        raise InputError(
+            "this run's data was passed in Python, and no folder keeps a copy. Pass it again: as "
+            "data= to fedpriv.run, or as the rows to evaluate"
+        )
+    if data.options and not plugins.is_reference(data.dataset):
+        notice(
+            "[data.options] is ignored: only a data.dataset of the form module:function takes it"
+        )
+    if is_own(data):
         from fedpriv.data.own import load_own
 
-        return load_own(config)
+        return load_own(config, given)
     dataset = _built_in(data)
     has_files = isinstance(data.test, str) or config.calibration.data is not None
     for name in _OWN_DATA_KEYS + (() if has_files else _FILE_KEYS):
@@ -30,9 +42,20 @@ def load_dataset(config: Config) -> Dataset:
     if not has_files:
         return dataset
     from fedpriv.data.own import with_held_out
+    from fedpriv.data.schemas import stored_reading
 
-    schema = replace(dataset.schema, target=data.target or dataset.schema.target)
+    target = data.target or dataset.schema.target
+    schema = replace(dataset.schema, target=target, reading=stored_reading(data))
     return with_held_out(replace(dataset, schema=schema), config, {})
+
+
+def is_own(data: DataConfig) -> bool:
+    """Whether the examples are the user's, and not those of a built-in set."""
+    if data.dataset in BUILT_IN_DATA:
+        return False
+    path = Path(data.dataset)
+    on_disk = bool(table_parts(path)) if path.is_dir() else path.exists()
+    return on_disk or data.dataset == IN_MEMORY or plugins.is_reference(data.dataset)
 
 
 def _built_in(data: DataConfig) -> Dataset:

@@ -138,6 +138,10 @@ class NodeFolder(PartyFolder):
         return self.state / "adopted.json"
 
     @property
+    def pinned_encoding(self) -> Path:
+        return self.state / "encoding.json"
+
+    @property
     def notes(self) -> Path:
         return self.state / "private-notes.txt"
 

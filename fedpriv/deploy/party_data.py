@@ -1,21 +1,23 @@
 """What each party holds: the run's public schema, a node's clients, the server's test records."""
 
+import codecs
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from fedpriv.clients.policy import Policy
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.conversion import read_owner
-from fedpriv.data.examples import Examples, Schema
+from fedpriv.data.examples import INPUTS, Examples, Schema
 from fedpriv.data.partitions import Indices
-from fedpriv.data.rows import INPUTS
+from fedpriv.data.tables.released import released_encoding
 from fedpriv.deploy.layout import NodeFolder, ServerFolder
-from fedpriv.errors import InputError, describe
+from fedpriv.errors import InputError, describe, notice
 from fedpriv.files import check_format, read_versioned_json, write_atomically, write_json
 
 FORMAT = 1
@@ -46,21 +48,43 @@ def read_schema(path: Path) -> PublicSchema:
 
 def data_file(node: NodeFolder) -> Path:
     found = sorted(path for path in node.data.glob("*") if not path.name.startswith("."))
-    if len(found) != 1 or not found[0].is_file():
+    if len(found) != 1 or not found[0].exists():
         names = ", ".join(path.name for path in found[:5]) or "nothing"
         raise InputError(
-            f"{node.data} must hold one file (CSV, Parquet or .npz), but holds {names}. "
+            f"{node.data} must hold one table or .npz file, but holds {names}. "
             "Put this node's rows there, not a link to them"
         )
     return found[0]
 
 
-def read_clients(node: NodeFolder, schema: Schema, column: str) -> tuple[ClientData, list[str]]:
+def read_clients(node: NodeFolder, schema: Schema, policy: Policy) -> tuple[ClientData, list[str]]:
     """The clients in the order of their ids, which no sorting of the file changes."""
-    if schema.columns:
-        # The ranges are declared to this node, so each row is read by itself and sways no other.
-        schema = replace(schema, columns={**schema.columns, "from_data": False})
-    return read_owner(data_file(node), schema, column)
+    path = data_file(node)
+    options = policy.model_copy(update={"encoding": _encoding(node, policy, path)})
+    return read_owner(path, schema, policy.client_column, options)
+
+
+def _encoding(node: NodeFolder, policy: Policy, path: Path) -> str:
+    """The policy's. If it states none, the one that release 0.1.0 read, pinned once and for all.
+
+    The ledger knows clients by their ids, so an id that is read anew has a new budget.
+    """
+    pin = node.pinned_encoding
+    if policy.encoding is None and not pin.exists():
+        node.state.mkdir(exist_ok=True)
+        write_json(pin, {"format": FORMAT, "encoding": released_encoding(path)})
+    if not pin.exists():
+        return str(policy.encoding)
+    try:
+        pinned = codecs.lookup(read_versioned_json(pin, FORMAT)["encoding"]).name
+    except (LookupError, TypeError):
+        raise InputError(f"{pin} is damaged. Restore it from a copy") from None
+    if codecs.lookup(policy.encoding or pinned).name != pinned:
+        notice(
+            f"{node.policy} states the encoding {policy.encoding}, but this node has read its file "
+            f"as {pinned}. Unless the file was converted, ids with accents now have new budgets"
+        )
+    return policy.encoding or pinned
 
 
 def write_demo_clients(node: NodeFolder, data: ClientData, clients: Indices, column: str) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedpriv.config import Config, load_config
+from fedpriv.config import BUILT_IN_DATA, Config, load_config
 from fedpriv.errors import InputError, describe
 from fedpriv.files import (
     check_format,
@@ -80,6 +80,16 @@ class RunFolder:
         if not self.config_file.exists():
             raise InputError(f"{self.path} is not a run folder: it has no config.toml")
         return load_config(self.config_file)
+
+    def as_begun(self, config: Config) -> Config:
+        """`config`, reading cells by the rules that the run in this folder began with, if any."""
+        if config.data.reading is not None or not self.config_file.exists():
+            return config
+        stored = self.read_config()
+        files = isinstance(stored.data.test, str) or stored.calibration.data is not None
+        if stored.data.dataset in BUILT_IN_DATA and not files:
+            return config
+        return config.replace({"data.reading": stored.data.reading or 1})
 
     def write_config(self, config: Config) -> None:
         write_atomically(self.config_file, config.to_toml())

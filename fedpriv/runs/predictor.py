@@ -1,7 +1,8 @@
 """A trained model with its preprocessing and calibration, read back from its run folder."""
 
-import copy
 import hashlib
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,26 +12,35 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedpriv import plugins
-from fedpriv.config import ModelConfig
-from fedpriv.data.conversion import convert_held_out, convert_inputs, feature_columns
-from fedpriv.data.examples import Schema
+from fedpriv.config import ModelConfig, TableOptions
+from fedpriv.data.conversion import convert_held_out, convert_inputs
+from fedpriv.data.examples import CLIENTS, Schema
 from fedpriv.data.federation import federate
-from fedpriv.data.rows import as_rows
+from fedpriv.data.rows import as_table
+from fedpriv.data.schemas import reading_for, target_bounds
 from fedpriv.data.sources import load_dataset
-from fedpriv.errors import InputError, describe
+from fedpriv.data.tables.dates import from_days
+from fedpriv.data.tables.table import Table
+from fedpriv.errors import InputError, describe, notice
 from fedpriv.files import read_bytes
 from fedpriv.learning import metrics
+from fedpriv.learning.isolation import private_copy
 from fedpriv.learning.models import OBJECT, build_model, checked
+from fedpriv.learning.scoring import predict_scores
 from fedpriv.runs.description import MODEL_FILE, read_description
 from fedpriv.runs.folder import RunFolder
+from fedpriv.runs.predictions import Part
 from fedpriv.runs.probability_map import apply_map
+
+_VALUES_AT_ONCE = 2_000_000
+_LINES_TO_NAME = 20
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
     """Predicts for new rows, in the units and labels of the training data.
 
-    `rows` is a CSV, Parquet, .npz or .npy file; for a model of a table, also a data frame, a
+    `rows` is a table's file, or an .npz or .npy file; for a model of a table, also a data frame, a
     mapping of names to columns or a list of records; for any other model, an array or a tensor.
     `model` is the bare torch module, which takes preprocessed inputs.
     """
@@ -47,19 +57,16 @@ class Predictor:
 
     def predict(self, rows: Any, *, calibrated: bool = True) -> NDArray[Any]:
         """Each row's most probable class or, for regression, its value."""
-        if self.classes:
-            best = self.predict_proba(rows, calibrated=calibrated).argmax(1)
-            return np.asarray(np.array(self.classes)[best])
-        scaled = self._scores(rows)[:, 0].numpy()
-        return np.asarray(scaled * self._schema.target_scale + self._schema.target_shift)
+        return np.concatenate([part.values for part in self._parts(self._read(rows), calibrated)])
 
     def predict_proba(self, rows: Any, *, calibrated: bool = True) -> NDArray[np.float64]:
         """A probability for each row and class; calibrated, if the run has been."""
         if not self.classes:
             raise InputError("a regression model has no probabilities: call predict instead")
-        found: NDArray[np.float64] = self._scores(rows).softmax(-1).numpy()
-        if calibrated and self._calibration is not None:
-            return apply_map(self._calibration, found)
+        table = self._read(rows)
+        found = np.empty((len(table), len(self.classes)))
+        for part in self._parts(table, calibrated):
+            found[part.rows] = part.probabilities
         return found
 
     def evaluate(self, rows: Any = None) -> dict[str, float | None]:
@@ -68,10 +75,9 @@ class Predictor:
         The run's test set is read again from where its config says that the data is.
         """
         if rows is not None:
-            given = as_rows(rows, feature_columns(self._schema))
-            examples = convert_held_out(given, self._schema).held_out()
+            examples = convert_held_out(self._read(rows), self._schema).held_out()
             return metrics.evaluate(self.model, self._schema, examples)
-        config = self._folder.read_config()
+        config = self._folder.as_begun(self._folder.read_config())
         federation = federate(load_dataset(config), config)
         if federation.schema != self._schema:
             raise InputError(
@@ -80,21 +86,67 @@ class Predictor:
             )
         return metrics.evaluate(self.model, self._schema, federation.test)
 
-    def _scores(self, rows: Any) -> Tensor:
-        given = as_rows(rows, feature_columns(self._schema))
-        inputs = convert_inputs(given, self._schema, strict=True)
+    def _read(self, rows: Any, options: TableOptions | None = None) -> Table:
+        reading = reading_for(self._schema, options or TableOptions(), predicting=True)
+        table = as_table(rows, reading)
+        if not len(table):
+            raise InputError(f"{table.source} has no rows. Give at least one")
+        if empty := table.empty_lines:
+            lines = ", ".join(map(str, empty[:_LINES_TO_NAME])) + ", …" * (
+                len(empty) > _LINES_TO_NAME
+            )
+            which = (
+                f"{table.unit} {lines}"
+                if len(empty) == 1
+                else f"{len(empty):,} {table.unit}s ({lines})"
+            )
+            notice(
+                f"{table.source}: skipped the empty {which}, so the predictions do not line up "
+                "with the file. To join them to it, copy an id with --keep COLUMN"
+            )
+        return table
+
+    def _parts(self, table: Table, calibrated: bool, keep: Sequence[str] = ()) -> Iterator[Part]:
+        """Cells are read as in training: one that is not understood counts as missing."""
+        schema, labels = self._schema, np.array(self.classes)
+        inputs = convert_inputs(table, schema, skip=[CLIENTS, *keep])
+        step = max(1, _VALUES_AT_ONCE // max(schema.outputs, math.prod(schema.input_shape)))
+        for start in range(0, len(table), step):
+            rows = slice(start, start + step)
+            scores = self._scores(inputs(rows), table, start)
+            if self.classes:
+                found = scores.softmax(-1).numpy()
+                if calibrated and self._calibration is not None:
+                    found = apply_map(self._calibration, found)
+                yield Part(rows, labels[found.argmax(1)], found)
+            else:
+                values = scores[:, 0].numpy() * schema.target_scale + schema.target_shift
+                is_date = target_bounds(schema, schema.target).dates
+                yield Part(rows, from_days(values) if is_date else values)
+
+    def _scores(self, inputs: NDArray[Any], table: Table, start: int) -> Tensor:
         try:
-            scores = metrics.predict_scores(self.model, self._schema, inputs).double()
+            scores = predict_scores(self.model, self._schema, inputs).double()
         except Exception as error:
             raise InputError(
                 f"the model fails on these rows ({describe(error)}). Check their values"
             ) from error
         if not (finite := scores.isfinite().all(1)).all():
             raise InputError(
-                f"{given.table.where(int(finite.int().argmin()))}: the model's output is not "
+                f"{table.where(start + int(finite.int().argmin()))}: the model's output is not "
                 "finite. Look for a huge value in that row"
             )
         return scores
+
+
+def predict_file(
+    predictor: Predictor, file: Path, options: TableOptions, keep: Sequence[str]
+) -> tuple[Table, Iterator[Part]]:
+    """The file's rows, which must have the columns to `keep`, and their predictions in parts."""
+    table = predictor._read(file, options)
+    for name in keep:
+        table.position(name)
+    return table, predictor._parts(table, True, keep)
 
 
 def load_predictor(run_dir: Path, model: nn.Module | None = None) -> Predictor:
@@ -111,8 +163,8 @@ def load_predictor(run_dir: Path, model: nn.Module | None = None) -> Predictor:
         raise InputError(
             f"{folder.weights_file} is damaged, or is another run's. Restore it from a copy"
         )
-    module = _rebuilt(folder, architecture, schema) if model is None else copy.deepcopy(model)
-    module = checked(module, schema)
+    module = _rebuilt(folder, architecture, schema) if model is None else private_copy(model)
+    module = checked(module, schema, trains=False)
     folder.read_weights(module)
     return Predictor(module, schema, matrix, folder)
 
@@ -127,4 +179,4 @@ def _rebuilt(folder: RunFolder, architecture: ModelConfig, schema: Schema) -> nn
         if folder.config_file.exists():
             folder.read_config()  # which says where the code was
         plugins.add_folder(Path.cwd())
-    return build_model(architecture.name, architecture.options, schema)
+    return build_model(architecture.name, architecture.options, schema, trains=False)

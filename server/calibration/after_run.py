@@ -39,7 +39,7 @@ def calibrate(
     """
     Settings(epsilon, delta, inner_size)
     folder = RunFolder(run_dir)
-    config, summary = folder.read_config(), folder.read_summary()
+    config, summary = folder.as_begun(folder.read_config()), folder.read_summary()
     with folder.locked():
         if not State(folder).finished:
             raise InputError(

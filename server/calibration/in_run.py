@@ -48,7 +48,7 @@ def checked_calibration(config: Config, schema: Schema, records: Examples | None
             "calibration.epsilon needs records: set calibration.records to a number of clients "
             "to set aside, or calibration.data to a file"
         )
-    from fedpriv.data.table import operator_notice
+    from fedpriv.data.tables.reading import operator_notice
     from fedpriv.regression.solvers import Settings
 
     # δ is published, so it follows the config's number of records and never a file's.

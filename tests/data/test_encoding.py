@@ -5,10 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpriv.data.bounds import Bounds, bounds_from_data, read_bounds
-from fedpriv.data.encoding import MISSING, UNKNOWN, Encoder, category_codes, scale, unscale
-from fedpriv.data.table import table_from_columns
+from fedpriv.data.rows import as_table
+from fedpriv.data.tables.bounds import Bounds, read_bounds
+from fedpriv.data.tables.categories import MISSING, UNKNOWN, category_codes
+from fedpriv.data.tables.encoder import CLIPPED, Encoder, scale
+from fedpriv.data.tables.from_data import bounds_from_data
+from fedpriv.data.tables.reading import Reading
 from fedpriv.errors import InputError
+
+
+def table_from_columns(columns):
+    return as_table(columns, Reading())
+
 
 BOUNDS = Bounds({"age": (10.0, 30.0)}, {"region": ("north", "NA")})
 TABLE = table_from_columns(
@@ -20,19 +28,24 @@ def test_numbers_are_scaled_categories_are_one_hot_and_every_trouble_is_marked()
     encoder = Encoder(BOUNDS)
     encoded = encoder.encode(TABLE)
     assert encoder.feature_names == ["age", "region=north", "region=NA"]
-    assert encoded.values.tolist() == [[-0.5, 1, 0], [1, 0, 1], [0, 0, 0], [0, 0, 0], [-1, 1, 0]]
-    assert np.argwhere(encoded.missing).tolist() == [[2, 0], [2, 1]]
-    assert np.argwhere(encoded.unknown).tolist() == [[3, 0], [3, 1]]
-    assert np.argwhere(encoded.clipped).tolist() == [[1, 0], [4, 0]]
+    assert encoded.features(float).tolist() == [
+        [-0.5, 1, 0],
+        [1, 0, 1],
+        [0, 0, 0],
+        [0, 0, 0],
+        [-1, 1, 0],
+    ]
+    assert np.argwhere(encoded.troubles.T == MISSING).tolist() == [[2, 0], [2, 1]]
+    assert np.argwhere(encoded.troubles.T == UNKNOWN).tolist() == [[3, 0], [3, 1]]
+    assert np.argwhere(encoded.troubles.T == CLIPPED).tolist() == [[1, 0], [4, 0]]
     assert encoded.complete.tolist() == [True, True, False, False, True]
 
 
-def test_troubles_are_reported_as_exact_facts_or_refused(notices):
+def test_troubles_are_reported_as_exact_facts(notices):
     encoded = Encoder(BOUNDS).encode(TABLE)
     encoded.report()
     assert notices().count("not private") == 3 and "2 cells are clipped" in notices()
-    with pytest.raises(InputError, match="row 4: 'old' in column 'age' is not a number"):
-        encoded.refuse_unknown()
+    assert "row 4: 'old' in column 'age'" in notices()
 
 
 def test_an_encoder_survives_json_with_its_order():
@@ -48,11 +61,11 @@ def test_a_category_matches_loosely_only_where_that_is_unambiguous():
 
 
 @given(st.floats(allow_nan=False), st.floats(-1e9, 1e9), st.floats(0, 1e9))
-def test_scaling_stays_within_one_and_unscaling_gives_the_clipped_value(value, low, span):
+def test_scaling_stays_within_one_and_keeps_the_clipped_value(value, low, span):
     scaled = scale(np.array([value]), low, low + span)
     assert abs(scaled[0]) <= 1
     expected = min(max(value, low), low + span)
-    assert unscale(scaled, low, low + span)[0] == pytest.approx(expected, abs=1e-5)
+    assert low + span * (scaled[0] + 1) / 2 == pytest.approx(expected, abs=1e-5)
 
 
 def test_bounds_from_data_say_that_they_void_the_guarantee(notices):
@@ -60,13 +73,13 @@ def test_bounds_from_data_say_that_they_void_the_guarantee(notices):
         {
             "x": [3, None, -1, np.inf],
             "id": [1, 2, 3, 4],
-            "label": [10, 2, 2, 10],
+            "label": ["10", "2", "k", "k"],
             "town": ["b", "B", "b", "a"],
             "note": list("pqrs"),
         }
     )
-    bounds = bounds_from_data(table, skip=["id"], as_categories=["label"], max_categories=3)
-    assert bounds == Bounds({"x": (-1, 3)}, {"label": ("2", "10"), "town": ("a", "b")}, True)
+    bounds = bounds_from_data(table, skip=["id"], max_categories=3)
+    assert bounds == Bounds({"x": (-1, 3)}, {"label": ("2", "10", "k"), "town": ("a", "b")}, True)
     assert "voids the privacy guarantee" in notices() and "left out 'note'" in notices()
 
 

@@ -14,6 +14,7 @@ X = np.arange(24, dtype=np.float32).reshape(12, 2)
 Y = np.arange(12) % 3
 IDS = np.arange(12) // 4
 WHOLE = TensorDataset(torch.tensor(X), torch.tensor(Y))
+OTHERS = TensorDataset(torch.tensor(X), torch.tensor(Y))
 
 
 def loaded(dataset, model="linear", **data):
@@ -107,10 +108,10 @@ SHARES = [Subset(WHOLE, range(start, start + 4)) for start in (0, 4, 8)]
         (WHOLE, None, 0),
         (DataLoader(WHOLE, batch_size=5), None, 0),
         (list(zip(X, Y.tolist(), strict=True)), None, 0),
-        ((WHOLE, SHARES[0]), None, 4),
+        ((WHOLE, Subset(OTHERS, range(4))), None, 4),
         (TensorDataset(*WHOLE.tensors, torch.tensor(IDS)), IDS, 0),
         (dict(zip("abc", SHARES, strict=True)), IDS, 0),
-        ({"train": SHARES, "test": WHOLE}, IDS, 12),
+        ({"train": SHARES, "test": OTHERS}, IDS, 12),
     ],
 )
 def test_a_function_may_return_these(returning, value, owners, tested):
@@ -132,12 +133,12 @@ def test_a_data_set_names_its_classes(returning, notices):
 @pytest.mark.parametrize(
     ("value", "words"),
     [
-        (None, "Return a data set"),
+        (None, "Give a data frame"),
         (TensorDataset(torch.tensor(X)), "1 fields"),
         ([(np.zeros(n), n) for n in range(1, 6)], "same shape"),
         ({"train": WHOLE, "valid": WHOLE}, "not 'valid'"),
         (Subset(WHOLE, []), "is empty"),
-        (({"a": WHOLE}, {"a": WHOLE}), "share 1 of their clients"),
+        (({"a": WHOLE}, {"a": OTHERS}), "share 1 of their clients"),
     ],
 )
 def test_bad_returns_are_named(returning, value, words):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedpriv import InputError
-from fedpriv.config import load_config
+from fedpriv.config import TableOptions, load_config
 from fedpriv.data.conversion import read_owner
 from fedpriv.data.examples import Schema
 from fedpriv.data.federation import federate
@@ -85,13 +85,14 @@ def test_a_row_without_a_target_has_no_weight(orders, tmp_path, notices):
     )
     data = load_config(orders(tmp_path)).data
     stored = json.dumps(table_schema(data, declared_bounds(data)).to_json())
-    owned, ids = read_owner(path, Schema.from_json(json.loads(stored)), "customer")
+    owned, ids = read_owner(path, Schema.from_json(json.loads(stored)), "customer", TableOptions())
     batch = owned.batch(np.arange(2), 1, 2, np.random.default_rng(0))
     assert ids == ["007", "7"]
     assert batch.shares.tolist() == [[[0, 1]], [[0, 0]]] and batch.targets[0, 0, 1] == 1
     assert batch.empty.tolist() == [False, True]
-    assert "line 2: 'maybe'" in notices() and "no client id" in notices()
-    assert "'007' and '7' count as two clients" in notices()
+    assert "line 2: the cell in column 'returned'" in notices() and "no client id" in notices()
+    assert "the ids of lines 2 and 4 count as two clients" in notices()
+    assert "maybe" not in notices() and "007" not in notices().replace(str(path), "")
 
 
 def as_excel_in_germany(path):
@@ -135,7 +136,7 @@ def test_without_bounds_they_come_from_the_data_with_a_notice(
 ):
     federation = divided(orders(tmp_path), data__bounds=None, data__target=target, data__task=task)
     assert federation.schema.classes == expected
-    assert federation.config.data.task == ("classification" if expected else "regression")
+    assert federation.defaults["data.task"] == ("classification" if expected else "regression")
     assert "customer" not in json.dumps(federation.schema.columns)
     assert "read from the data" in notices() and "read from the data" in federation.caveats[0]
 

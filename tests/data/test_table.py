@@ -9,8 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpriv.data import table as reader
-from fedpriv.data.table import read_table, table_from_columns
+from fedpriv.config import TableOptions
+from fedpriv.data.rows import as_table
+from fedpriv.data.tables import limits
+from fedpriv.data.tables.bounds import Bounds
+from fedpriv.data.tables.quantities import Quantities
+from fedpriv.data.tables.reading import Reading
 from fedpriv.errors import InputError
 
 CLEAN = "id,net income,age,town\n007,1234.5,31,Köln\n7,-0.25,,Saint Malo\n010,1.125,58,Köln\n"
@@ -54,6 +58,27 @@ VARIANTS = {
 }
 
 
+DECLARED = Bounds({"net income": (-10, 2000), "age": (0, 99)}, {"town": ("Köln", "Saint Malo")})
+
+
+def read_table(source, expect=(), bounds=None, **options):
+    reading = Reading(TableOptions(**options), expected=tuple((name,) for name in expect))
+    return as_table(source, bounds.declared_to(reading, *expect) if bounds else reading)
+
+
+def numbers(table, name):
+    return Quantities(table, from_data=True).values(name)
+
+
+def text(table, name):
+    texts, which = table.column(name).distinct()
+    return [texts[index] for index in which]
+
+
+def unreadable(table, name):
+    return np.isnan(numbers(table, name)) & ~table.column(name).missing()
+
+
 @pytest.fixture
 def read(tmp_path):
     def call(content, **options):
@@ -66,16 +91,21 @@ def read(tmp_path):
 
 def assert_clean(table):
     assert len(table.names) == 4
-    assert table.text("id") == ["007", "7", "010"]
-    assert table.text("town") == ["Köln", "Saint Malo", "Köln"]
-    np.testing.assert_array_equal(table.numbers("net income"), [1234.5, -0.25, 1.125])
-    np.testing.assert_array_equal(table.numbers("age"), [31, np.nan, 58])
-    assert not table.unreadable("age").any()
+    assert text(table, "id") == ["007", "7", "010"]
+    assert text(table, "town") == ["Köln", "Saint Malo", "Köln"]
+    np.testing.assert_array_equal(numbers(table, "net income"), [1234.5, -0.25, 1.125])
+    np.testing.assert_array_equal(numbers(table, "age"), [31, np.nan, 58])
+    assert not unreadable(table, "age").any()
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_reads_as_the_clean_file(read, name):
-    assert_clean(read(VARIANTS[name]))
+    assert_clean(read(VARIANTS[name], expect=["id"]))
+    decimal = "." if name == "semicolons" else None  # nothing in its row says what 1.125 is
+    table = read(VARIANTS[name], expect=["id"], bounds=DECLARED, decimal=decimal)
+    assert_clean(table)
+    by_own_row = Quantities(table, DECLARED.ranges).values("net income")
+    assert by_own_row.tolist() == [1234.5, -0.25, 1.125]
 
 
 def test_parquet_and_columns_in_memory_read_as_the_clean_file(tmp_path):
@@ -89,7 +119,7 @@ def test_parquet_and_columns_in_memory_read_as_the_clean_file(tmp_path):
     table = read_table(tmp_path / "t.pq")
     assert_clean(table)
     assert table.where(1).endswith("row 2")
-    assert_clean(table_from_columns({**columns, "age": [31, None, "58"]}))
+    assert_clean(read_table({**columns, "age": [31, None, "58"]}))
 
 
 @pytest.mark.parametrize(
@@ -97,7 +127,7 @@ def test_parquet_and_columns_in_memory_read_as_the_clean_file(tmp_path):
     [
         ("", "is empty"),
         ("a,b\n", "no rows"),
-        ("1.5,2\n3,4\n", "line 1: found numbers"),
+        ("1.5,2\n3,4\n", "line 1: found values .* columns = "),
         ("a,b\n1,2\n3,4,5\n6,7\n", "line 3: .* row has 3"),
         ("a,b,c\n1,2,3\n\n4,5\n", "line 4: .* row has 2"),
         ("a,b\n1,2\n3\n4,5\n", "line 3: .* row has 1"),
@@ -108,13 +138,13 @@ def test_parquet_and_columns_in_memory_read_as_the_clean_file(tmp_path):
         ("a;b\n1.234;5\n", "line 2: '1.234' in column 'a' may be 1.234 or 1234"),
         ("a,a\n1,2\n", "2 different columns named 'a'"),
         ("b,c\n1,2\n", "no column 'a'"),
-        (b"PK\x03\x04....", "spreadsheet"),
+        (b"PK\x03\x04....", "not a whole zip file"),
         (b"PAR1\0\0cut short", "not a whole Parquet file"),
     ],
 )
 def test_an_ambiguous_or_broken_file_is_refused_with_its_cause(read, content, message):
     with pytest.raises(InputError, match=message):
-        read(content).numbers("a")
+        numbers(read(content, expect=["a"]), "a")
 
 
 @pytest.mark.parametrize(
@@ -130,13 +160,13 @@ def test_an_ambiguous_or_broken_file_is_refused_with_its_cause(read, content, me
     ],
 )
 def test_three_digits_after_a_mark_follow_the_rest_of_the_file(read, content, value):
-    assert read(content).numbers("a")[0] == value
+    assert numbers(read(content), "a")[0] == value
 
 
 def test_text_among_numbers_is_never_read_as_a_number(read):
-    cells = ["about 3", "10²", "12%", "1.2.3", "1,23,4", "1_000", "#DIV/0!", "2024-01-02", "--3"]
+    cells = ["about 3", "10²", "12%%", "1.2.3", "1,23,4", "1_000", "#DIV/0!", "2024-01-02", "--3"]
     table = read("a\tb\n1\t1\n" + "".join(f"{cell}\t1\n" for cell in cells))
-    assert table.unreadable("a").tolist() == [False] + [True] * len(cells)
+    assert unreadable(table, "a").tolist() == [False] + [True] * len(cells)
 
 
 def test_lines_count_what_was_skipped_and_the_skipping_is_reported(read, notices):
@@ -153,18 +183,18 @@ def test_expected_names_tell_the_header_from_a_title_as_wide(read):
 @pytest.mark.parametrize("names", [("true", "guess"), ("id", "2024"), ("0", "1")])
 def test_names_may_look_like_numbers(read, names):
     table = read(";".join(names) + "\nab;1,5\ncd;2,5\n")
-    assert table.names == names and table.numbers(names[1]).tolist() == [1.5, 2.5]
+    assert table.names == names and numbers(table, names[1]).tolist() == [1.5, 2.5]
 
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(1000 * reader.MAX_BYTES)  # sparse, and far more than could be read
+        file.truncate(1000 * limits.MAX_BYTES)  # sparse, and far more than could be read
     with pytest.raises(InputError, match="limit is 500 MB"):
         read_table(tmp_path / "huge.csv")
 
 
 def test_too_many_cells_are_refused(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_CELLS", 11)
+    monkeypatch.setattr(limits, "MAX_CELLS", 11)
     pq.write_table(pa.table({"a": range(12)}), tmp_path / "t.parquet")
     for attempt in (lambda: read(CLEAN), lambda: read_table(tmp_path / "t.parquet")):
         with pytest.raises(InputError, match="11 cells"):
@@ -181,13 +211,13 @@ def test_too_many_cells_are_refused(read, tmp_path, monkeypatch):
 def test_what_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, separator, decimal):
     rows = [(0.5, "a"), *rows]
     buffer = io.StringIO()
-    cells = [(repr(number).replace(".", decimal), text) for number, text in rows]
+    cells = [(repr(number).replace(".", decimal), note) for number, note in rows]
     csv.writer(buffer, delimiter=separator).writerows([("x", "note"), *cells])
     path = tmp_path_factory.mktemp("table") / "t.csv"
     path.write_bytes(buffer.getvalue().encode())
-    table = read_table(path)
-    assert table.numbers("x").tolist() == [number for number, _ in rows]
-    assert table.text("note") == [" ".join(text.split()) for _, text in rows]
+    table = read_table(path, expect=["x"], quotes=True)
+    assert numbers(table, "x").tolist() == [number for number, _ in rows]
+    assert text(table, "note") == [" ".join(note.split()) for _, note in rows]
 
 
 @given(st.one_of(st.binary(max_size=60), st.text('ab1.,;"\n\t #', max_size=40).map(str.encode)))
@@ -196,7 +226,7 @@ def test_any_bytes_give_a_table_or_a_refusal(tmp_path_factory, content):
     path.write_bytes(content)
     try:
         table = read_table(path)
-        lengths = {len(table.numbers(name)) for name in table.names}
+        lengths = {len(numbers(table, name)) for name in table.names}
     except InputError as error:
         assert "\n" not in str(error)
     else:

@@ -36,7 +36,7 @@ def test_init_deals_out_the_clients_and_drops_the_seed(init, notices):
         policy = read_policy(node.policy)
         assert (policy.trust, policy.mechanisms) == ("local", ["sstq"])
         assert policy.cap == Budget(8.0, 0.0, "replacement")
-        ids += read_clients(node, read_schema(node.schema).schema, policy.client_column)[1]
+        ids += read_clients(node, read_schema(node.schema).schema, policy)[1]
     assert len(ids) == len(set(ids)) == 400
     keys = secrets_in(deployment.path)
     assert len({key.read_bytes() for key in keys}) == 6

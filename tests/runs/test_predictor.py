@@ -84,16 +84,19 @@ def test_the_command_writes_labels_and_probabilities(trained, cli, tmp_path):
         assert "destroy" in cli("predict", trained.folder, path, "--out", precious).refusal()
 
 
-@pytest.mark.parametrize(
-    ("columns", "words"),
-    [
-        ({k: v for k, v in NEW.items() if k != "items"}, "has no column 'items'"),
-        (NEW | {"channel": ["web", "fax"]}, "line 3: 'fax' in column 'channel' is not among"),
-        (NEW | {"age": [20, "old"]}, "'old' in column 'age' is not a number"),
-    ],
-)
-def test_bad_rows_are_named(trained, cli, tmp_path, columns, words):
-    assert words in cli("predict", trained.folder, saved(tmp_path / "new.csv", columns)).refusal()
+def test_a_missing_column_is_named(trained, cli, tmp_path):
+    path = saved(tmp_path / "new.csv", {k: v for k, v in NEW.items() if k != "items"})
+    assert "has no column 'items'" in cli("predict", trained.folder, path).refusal()
+
+
+@pytest.mark.parametrize(("name", "cell"), [("channel", "fax"), ("age", "old")])
+def test_a_cell_that_training_takes_as_missing_is_missing_here(trained, cli, tmp_path, name, cell):
+    odd, empty = (
+        cli("predict", trained.folder, saved(tmp_path / "new.csv", NEW | {name: [NEW[name][0], v]}))
+        for v in (cell, "")
+    )
+    assert odd.status == 0 and odd.out == empty.out
+    assert f"line 3: '{cell}' in column '{name}'" in odd.err
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from fedpriv import plugins
 from fedpriv.config import BUILT_IN_DATA, Config, load_config
 from fedpriv.data import conversion, schemas
 from fedpriv.data.client_data import ClientData
-from fedpriv.data.examples import Examples
+from fedpriv.data.examples import CLIENTS, Examples
 from fedpriv.data.federation import NATURAL_BATCH
-from fedpriv.data.rows import CLIENTS
+from fedpriv.data.sources import is_own
 from fedpriv.deploy import party_data
 from fedpriv.deploy.layout import PartyFolder, ServerFolder
 from fedpriv.deploy.rendering import render
@@ -81,7 +81,9 @@ class Design:
             "models": [config.model.name],
             "options": options,
         }
-        return render("policy.toml", lines={k: tomli_w.dumps({k: v}) for k, v in values.items()})
+        lines = {key: tomli_w.dumps({key: value}) for key, value in values.items()}
+        lines["table"] = tomli_w.dumps({"encoding": "utf-8"} | config.data.table_options())
+        return render("policy.toml", lines=lines)
 
 
 def read_source(source: str, overrides: dict[str, Any]) -> tuple[Config, str]:
@@ -113,7 +115,7 @@ def design(config: Config, nodes: int) -> Design:
         # With a client column, `data.clients` says nothing to a simulation. Here it is planned for.
         natural = config.data.client_column and config.data.partition in (None, "natural")
         task, clients = prepare(config.replace({"data.clients": None}) if natural else config)
-        if config.data.dataset in BUILT_IN_DATA or Path(config.data.dataset).is_dir():
+        if not is_own(config.data):
             population, demo = task.clients, clients
         else:
             _explain_own_data(task.config)
@@ -153,9 +155,9 @@ def _task_from_bounds(config: Config) -> Task:
     if data.test is None:
         notice("the server has no test records, so it reports no accuracy. See data.test")
     else:
-        test = conversion.read_held_out(Path(data.test), schema, data.client_column).held_out()
+        test = conversion.read_held_out(Path(data.test), schema, data).held_out()
     if config.calibration.data is not None:
-        owned = conversion.read_held_out(Path(config.calibration.data), schema, data.client_column)
+        owned = conversion.read_held_out(Path(config.calibration.data), schema, data)
         records = owned.held_out(one_per_client=True)
     filled = {
         "data.dataset": "the nodes' files" if data.dataset in BUILT_IN_DATA else data.dataset,

@@ -27,7 +27,7 @@ def register_local(deployment: Deployment, name: str) -> None:
 
 def invite(deployment: Deployment, name: str, out: Path) -> None:
     """A folder for the owner of a new node, or to bring an admitted one up to date."""
-    from fedpriv.data.conversion import feature_columns
+    from fedpriv.data.schemas import feature_bounds
     from fedpriv.deploy.operator.design import current_design
 
     check_name(name)
@@ -52,7 +52,9 @@ def invite(deployment: Deployment, name: str, out: Path) -> None:
         invitation = Invitation(deployment=manifest.project, server=manifest.server, node=name)
         invitation.write(out / INVITATION_FILE)
         schema = planned.task.schema
-        names = ", ".join(f"`{column}`" for column in (*feature_columns(schema), schema.target))
+        names = ", ".join(
+            f"`{column}`" for column in (*feature_bounds(schema).names, schema.target)
+        )
         arrays = f"to be an `.npz` file with `x` (each shaped {schema.input_shape}) and {names}"
         readme = render(
             "invitation.md",

@@ -12,7 +12,7 @@ def usable_clients(
     node: NodeFolder, schema: Schema, policy: Policy
 ) -> tuple[ClientData, list[str]]:
     """The node's clients and their ids. A file from which nothing can be learnt is refused."""
-    data, ids = read_clients(node, schema, policy.client_column)
+    data, ids = read_clients(node, schema, policy)
     labelled = has_label(data.examples.targets)
     if not labelled.any():
         lack = f"a usable target in {schema.target!r}"

@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 _INVISIBLE = dict.fromkeys(map(ord, "\x00\u200b\u2060\ufeff"))
+_GAPS = re.compile(r"[\s_-]+")
 
 
 def tidy(text: str) -> str:
@@ -14,14 +15,22 @@ def tidy(text: str) -> str:
 
 def name_key(name: str) -> str:
     """What two spellings of one column share: `Total Rooms` is `total_rooms`."""
-    return re.sub(r"[\s_-]+", " ", tidy(name).casefold()).strip(" '\"")
+    return _GAPS.sub(" ", unicodedata.normalize("NFKC", tidy(name)).casefold()).strip(" '\"")
 
 
-def matches(name: str, names: Sequence[str]) -> list[int]:
-    """Positions of the names spelled exactly so or, failing that, nearly so."""
-    exact = [position for position, other in enumerate(names) if other == name]
-    key = name_key(name)
-    return exact or [position for position, other in enumerate(names) if name_key(other) == key]
+class Names:
+    """A list of names, to look many others up in."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._exact: dict[str, list[int]] = {}
+        self._near: dict[str, list[int]] = {}
+        for position, name in enumerate(names):
+            self._exact.setdefault(name, []).append(position)
+            self._near.setdefault(name_key(name), []).append(position)
+
+    def find(self, name: str) -> list[int]:
+        """Positions of the names spelled exactly so or, failing that, nearly so."""
+        return self._exact.get(name) or self._near.get(name_key(name), [])
 
 
 def quoted(text: str) -> str:

@@ -1,18 +1,15 @@
 """Public facts about a table's columns: the range of each number, and the categories of text."""
 
-import math
-import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from fedpriv.data.table import Table, operator_notice
-from fedpriv.data.table_names import listed, matches, name_key, quoted, tidy
-from fedpriv.data.table_numbers import is_missing
-from fedpriv.errors import InputError, nearest, notice
+from fedpriv.data.tables.dates import as_days, read_date
+from fedpriv.data.tables.names import Names, name_key, quoted, tidy
+from fedpriv.data.tables.reading import Reading
+from fedpriv.errors import InputError, nearest
 from fedpriv.files import read_toml
 
 _FORMAT = 1
@@ -20,11 +17,15 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Bounds:
-    """The columns to use. `from_data` is true if they were read off private rows."""
+    """The columns to use. `from_data` is true if they were read off private rows.
+
+    `dates` are the ranges that count days, each with its order of day and month if that is known.
+    """
 
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
     from_data: bool = False
+    dates: dict[str, str | None] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -32,7 +33,7 @@ class Bounds:
 
     def find(self, name: str) -> str:
         """The bounds' own spelling of a column's name."""
-        found = matches(name, self.names)
+        found = Names(self.names).find(name)
         if len(found) != 1:
             hint = f"; the nearest is {quoted(nearest(name, self.names))}" if self.names else ""
             raise InputError(
@@ -41,19 +42,32 @@ class Bounds:
             )
         return self.names[found[0]]
 
-    def only(self, *names: str) -> "Bounds":
-        return self._keeping({self.find(name) for name in names})
+    def joined(self, other: "Bounds") -> "Bounds":
+        ranges, categories = self.ranges | other.ranges, self.categories | other.categories
+        return Bounds(ranges, categories, self.from_data, self.dates | other.dates)
 
     def without(self, *names: str) -> "Bounds":
         """All but these columns, which need not be among them."""
-        dropped = {self.names[place] for name in names for place in matches(name, self.names)}
-        return self._keeping(set(self.names) - dropped)
+        own, index = self.names, Names(self.names)
+        return self._keeping(set(own) - {own[p] for name in names for p in index.find(name)})
 
     def _keeping(self, names: Collection[str]) -> "Bounds":
         return Bounds(
             {name: ends for name, ends in self.ranges.items() if name in names},
             {name: values for name, values in self.categories.items() if name in names},
             self.from_data,
+            {name: order for name, order in self.dates.items() if name in names},
+        )
+
+    def declared_to(self, reading: Reading, *others: str) -> Reading:
+        """`reading`, told that a table must have these columns and the `others`."""
+        names = {name_key(name): name for name in others} | {name_key(n): n for n in self.names}
+        labels = {value.lower() for values in self.categories.values() for value in values}
+        return replace(
+            reading,
+            expected=tuple((name,) for name in names.values()),
+            numbers=frozenset(self.ranges.keys() - self.dates.keys()),
+            labels=frozenset(labels),
         )
 
 
@@ -86,10 +100,31 @@ def parse_bounds(content: Mapping[str, Any], source: str) -> Bounds:
         raise InputError(f"{source} names no column. List them under [bounds] or [categories]")
     if repeated := _first_repeat(names):
         raise InputError(f"{source} names the column {quoted(repeated)} twice. Keep one")
+    ends = {tidy(name): value for name, value in tables["bounds"].items()}
+    days = {n: d for n, v in ends.items() if (d := _as_days(v, f"{source}: {quoted(n)}"))}
     return Bounds(
-        {tidy(n): check_range(v, f"{source}: {quoted(n)}") for n, v in tables["bounds"].items()},
+        {n: days.get(n) or check_range(v, f"{source}: {quoted(n)}") for n, v in ends.items()},
         {tidy(n): _values(v, f"{source}: {quoted(n)}") for n, v in tables["categories"].items()},
+        dates=dict.fromkeys(days),
     )
+
+
+def _as_days(value: Any, subject: str) -> tuple[float, float] | None:
+    """A range of two dates, written as TOML's own or in quotes."""
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        return None
+    readings = [
+        {as_days(end)} if isinstance(end, date) else {d for d in read_date(str(end)) if d == d}
+        for end in value
+    ]
+    if not all(readings):
+        return None
+    if max(map(len, readings)) > 1:
+        raise InputError(f"{subject} has a date that can be read two ways. Write it as 2024-01-31")
+    low, high = (reading.pop() for reading in readings)
+    if low > high:
+        raise InputError(f"{subject} has its bounds reversed. Write [{value[1]}, {value[0]}]")
+    return low, high
 
 
 def _flattened(entries: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -116,8 +151,8 @@ def check_range(value: Any, subject: str) -> tuple[float, float]:
     pair = isinstance(value, list | tuple) and len(value) == 2
     if not pair or not all(type(end) in (int, float) and abs(end) < 1e300 for end in value):
         raise InputError(
-            f"{subject} needs two finite numbers without quotes, as in [0, 12.5], "
-            f"but has {quoted(str(value))}"
+            f"{subject} needs two finite numbers without quotes, as in [0, 12.5], or two dates, "
+            f"as in [2020-01-01, 2024-12-31], but has {quoted(str(value))}"
         )
     if value[0] > value[1]:
         raise InputError(f"{subject} has its bounds reversed. Write [{value[1]}, {value[0]}]")
@@ -125,82 +160,11 @@ def check_range(value: Any, subject: str) -> tuple[float, float]:
 
 
 def _values(value: Any, subject: str) -> tuple[str, ...]:
-    plain = isinstance(value, list | tuple) and all(isinstance(v, str | int | float) for v in value)
+    kinds = str | int | float | date
+    plain = isinstance(value, list | tuple) and all(isinstance(v, kinds) for v in value)
     if not plain or not value:
         raise InputError(f'{subject} needs a list of its values, as in ["north", "south"]')
     texts = [str(v).lower() if isinstance(v, bool) else tidy(str(v)) for v in value]
     if (repeated := _first_repeat(texts)) is not None:
         raise InputError(f"{subject} lists {quoted(repeated)} twice. Keep one")
     return tuple(texts)
-
-
-def category_key(text: str) -> str:
-    """What two spellings of one category share: `North` is `north`, and `3.0` is `3`."""
-    return re.sub(r"^([-+]?\d+)[.,]0{1,2}$", r"\1", text).casefold()
-
-
-def categories_from_data(table: Table, name: str) -> tuple[str, ...]:
-    """A column's values, sorted, each in its most frequent spelling."""
-    texts, which = table.distinct(name)
-    counts = np.bincount(which, minlength=len(texts)).tolist()
-    spellings: dict[str, str] = {}
-    for _, text in sorted(zip(counts, texts, strict=True)):
-        if not is_missing(text):
-            spellings[category_key(text)] = text
-
-    def order(key: str) -> tuple[float, str]:
-        return float(key) if re.fullmatch(r"[-+]?\d+(\.\d+)?", key) else math.inf, key
-
-    return tuple(spellings[key] for key in sorted(spellings, key=order))
-
-
-def bounds_from_data(
-    table: Table,
-    *,
-    skip: Sequence[str] = (),
-    as_categories: Sequence[str] = (),
-    max_categories: int = 100,
-) -> Bounds:
-    """Read bounds off the rows, which no guarantee covers, and say so.
-
-    A text column with more than `max_categories` values is left out, unless `as_categories` names
-    it. Columns are sorted by name, so that their order in the file changes no result.
-    """
-    notice(
-        "the bounds were read from the data. They reveal its extreme values, so this voids the "
-        "privacy guarantee. Declare public bounds in a bounds file to keep it"
-    )
-    skipped = {table.position(name) for name in skip}
-    forced = {table.position(name) for name in as_categories}
-    ranges, categories, left_out = {}, {}, []
-    for name in sorted(set(table.names), key=lambda name: (name_key(name), name)):
-        position = table.position(name)
-        if position in skipped:
-            continue
-        if position not in forced and table.is_numeric(name):
-            values = table.numbers(name)
-            finite = values[np.abs(values) < 1e300]
-            ranges[name] = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-            continue
-        found = categories_from_data(table, name) if max_categories or position in forced else ()
-        if found and (position in forced or len(found) <= max_categories):
-            categories[name] = found
-        else:
-            left_out.append(name)
-    if left_out:
-        operator_notice(
-            f"left out {listed(left_out)}: mostly text, or empty. To use a text column, "
-            "list its values under [categories] in a bounds file"
-        )
-    return Bounds(ranges, categories, from_data=True)
-
-
-def notice_unused(table: Table, bounds: Bounds, used: Sequence[str] = ()) -> None:
-    """Say which columns the bounds leave out, apart from those `used` for something else."""
-    taken = {table.position(name) for name in (*bounds.names, *used)}
-    unused = [name for position, name in enumerate(table.names) if position not in taken]
-    if unused:
-        notice(
-            f"left out {listed(unused)}, which the bounds do not name. To use a column, give "
-            "its range under [bounds] or its values under [categories]"
-        )

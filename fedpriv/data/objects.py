@@ -1,0 +1,210 @@
+"""Rows from Python objects: those passed as `data=`, or returned by a `module:function`."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from fedpriv import plugins
+from fedpriv.config import DataConfig
+from fedpriv.data.examples import CLIENTS, TARGETS
+from fedpriv.data.loaders import choose, origins
+from fedpriv.data.partitions import Indices
+from fedpriv.data.rows import USUAL_TARGETS, array_table, as_array, as_table, is_frame, stack
+from fedpriv.data.tables.column import column_of_cells, text_column
+from fedpriv.data.tables.names import listed, quoted
+from fedpriv.data.tables.reading import Reading
+from fedpriv.data.tables.table import Table, stacked
+from fedpriv.errors import InputError, describe, notice
+
+_PARTS = ("train", "test", "calibration")
+_FORMS = (
+    "Give a data frame, a mapping of columns, or a data set whose items are dicts, (input, target) "
+    "or (input, target, client id). A dict of these by client may stand for one, and (train, test) "
+    "for both sets"
+)
+
+
+def read_objects(
+    given: Any, data: DataConfig, reading: Reading
+) -> tuple[dict[str, Table], tuple[str, ...]]:
+    """The parts of `given`, or of what the config's function returns, and any class names."""
+    function = plugins.load(data.dataset) if given is None else None
+    source = "data" if function is None else data.dataset
+    try:
+        parts = _parts(given if function is None else function(**(data.options or {})))
+        reader = _Reader(data.target or TARGETS, data.client_column or CLIENTS, reading)
+        tables = {part: reader.table(own, f"{source} ({part})") for part, own in parts.items()}
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"cannot get examples from {source} ({describe(error)}). {_FORMS}"
+        ) from error
+    if overlap := reader.overlap():
+        if not reading.first_edition:
+            raise InputError(f"{overlap}. Give each example to one of them")
+        tables["train"] = replace(tables["train"], caveats=(f"{overlap}.",))
+    return tables, _class_names(parts["train"], data.target)
+
+
+def _class_names(data: Any, target: str | None) -> tuple[str, ...]:
+    """As torchvision and Hugging Face declare them."""
+    if is_frame(data):
+        return ()
+    while not hasattr(data, "classes") and hasattr(data, "dataset"):  # a Subset or a loader
+        data = data.dataset
+    features = getattr(data, "features", None)
+    if isinstance(features, Mapping):
+        name = target or next(filter(features.__contains__, USUAL_TARGETS), None)
+        return tuple(getattr(features.get(name), "names", ()))
+    return tuple(map(str, getattr(data, "classes", ())))
+
+
+def _is_collection(value: Any) -> bool:
+    """Whether it holds whole examples by its type, where a list might be one column."""
+    return is_frame(value) or isinstance(value, Dataset | DataLoader) or hasattr(value, "features")
+
+
+def _is_arrays(value: Any) -> bool:
+    """Whether it is (inputs, targets), with an example along the first axis of each."""
+    if not isinstance(value, tuple) or len(value) not in (2, 3):
+        return False
+    arrays = all(isinstance(a, np.ndarray | torch.Tensor) and a.ndim for a in value)
+    return arrays and not any(map(is_frame, value)) and len({len(a) for a in value}) == 1
+
+
+def _is_set(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(hasattr(v, "__len__") or _is_collection(v) for v in value.values()) and not any(
+            isinstance(v, str) or getattr(v, "ndim", 1) == 0 for v in value.values()
+        )
+    if isinstance(value, list):
+        return not value or isinstance(value[0], tuple | Mapping) or _is_collection(value[0])
+    return _is_collection(value) or _is_arrays(value)
+
+
+def _parts(given: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping) and "train" in given and _is_set(given["train"]):
+        extra = [str(name) for name in given if name not in _PARTS]
+        if extra and not hasattr(given, "column_names"):
+            raise ValueError(f"its parts can be {', '.join(_PARTS)}, but not {extra[0]!r}")
+        if extra:  # Hugging Face's data sets come with splits that the user did not choose
+            notice(f"left out the splits {listed(extra)}: only {', '.join(_PARTS)} are used")
+        parts = {part: given.get(part) for part in _PARTS}
+    elif isinstance(given, tuple | list) and 0 < len(given) <= 3 and _is_set(given[0]):
+        parts = dict(zip(_PARTS, given, strict=False))
+    else:
+        parts = {"train": given}
+    return {part: data for part, data in parts.items() if data is not None or part == "train"}
+
+
+@dataclass
+class _Reader:
+    """Makes tables, and remembers whose each example was, to find those that are used twice."""
+
+    target: str
+    client: str
+    reading: Reading
+    _holders: list[str] = field(default_factory=list)
+    _rows_are_clients: list[bool] = field(default_factory=list)
+    _held: dict[Hashable, list[tuple[Indices, int]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+
+    def table(self, data: Any, source: str) -> Table:
+        if isinstance(data, list | tuple) and data and _is_collection(data[0]):
+            data = dict(enumerate(data))
+        if isinstance(data, Mapping) and all(map(_is_set, data.values())):
+            table = self._by_client(data, source)
+        else:
+            table = self._one_set(data, source, source, one_client=False)
+        if table is None:
+            raise InputError(f"{source} is empty. It needs at least one example")
+        return table
+
+    def _by_client(self, sets: Mapping[Any, Any], source: str) -> Table | None:
+        tables = {
+            str(client): self._one_set(
+                own, source, f"client {client!r} of {source}", one_client=True
+            )
+            for client, own in sets.items()
+        }
+        if len(tables) < len(sets):
+            raise InputError(f"{source} has two clients whose ids look alike. Tell them apart")
+        held = {client: table for client, table in tables.items() if table is not None}
+        if not held:
+            return None
+        table = stacked(source, list(held.values()))
+        owners = np.repeat(np.arange(len(held)), [len(own) for own in held.values()])
+        if table.has(self.client):
+            self._check_one_home(table, owners)
+        ids = column_of_cells(list(held)).values.to_pylist()
+        return table.with_clients(self.client, text_column(ids, owners))
+
+    def _check_one_home(self, table: Table, owners: Indices) -> None:
+        column = table.column(self.client)
+        ids, which = column.distinct()
+        pairs = np.unique(np.stack([which, owners])[:, ~column.missing()], axis=1)[0]
+        if len(spread := pairs[1:][np.diff(pairs) == 0]):
+            raise InputError(
+                f"{table.source}: the id {quoted(ids[spread[0]])} is under several of the dict's "
+                "keys, and each key is a client with its own budget. Join the sets into one"
+            )
+
+    def _one_set(self, data: Any, source: str, holder: str, *, one_client: bool) -> Table | None:
+        if _is_arrays(data):
+            if not len(data[0]):
+                return None
+            table, data, rows = self._of_fields(list(data), source), data[0], None
+        elif is_frame(data) or isinstance(data, Mapping):
+            table, rows = as_table(data, self.reading, source), None
+        else:
+            chosen = choose(data, source)
+            data, rows, tensors = chosen.data, chosen.rows, chosen.tensors()
+            examples = tensors[0] if tensors else chosen.items(source)
+            if not len(examples):
+                return None
+            table = (
+                self._of_fields(tensors, source) if tensors else self._of_items(examples, source)
+            )
+        self._holders.append(holder)
+        self._rows_are_clients.append(not one_client and not table.has(self.client))
+        for store, numbers in origins(data, np.arange(len(table)) if rows is None else rows):
+            self._held[store].append((numbers, len(self._holders) - 1))
+        return table if len(table) else None
+
+    def _of_items(self, items: Any, source: str) -> Table:
+        if all(isinstance(item, Mapping) for item in items):
+            return as_table(items, self.reading, source)
+        if not all(isinstance(item, tuple | list) for item in items):
+            raise TypeError("its items are neither tuples nor dicts")
+        inputs, *others = map(list, zip(*items, strict=True))
+        return self._of_fields([stack(inputs, source), *others], source)
+
+    def _of_fields(self, fields: list[Any], source: str) -> Table:
+        if len(fields) not in (2, 3):
+            raise TypeError(f"its items have {len(fields)} fields")
+        inputs, *others = (f if isinstance(f, list) else as_array(f, source) for f in fields)
+        named = dict(zip((self.target, self.client), others, strict=False))
+        return array_table(np.asarray(inputs), named, source, self.reading)
+
+    def overlap(self) -> str | None:
+        """A sentence on the first example that is in two sets, or in two clients."""
+        for uses in self._held.values():
+            rows = np.concatenate([numbers for numbers, _ in uses])
+            holders = np.repeat([holder for _, holder in uses], [len(n) for n, _ in uses])
+            order = np.argsort(rows, kind="stable")
+            same = np.diff(rows[order]) == 0
+            first, second = holders[order][:-1][same], holders[order][1:][same]
+            twice = np.flatnonzero((first != second) | np.array(self._rows_are_clients)[first])
+            if len(twice):
+                one, other = self._holders[first[twice[0]]], self._holders[second[twice[0]]]
+                if one == other:
+                    return f"{one} repeats examples, and each row is a client with its own budget"
+                return f"{one} and {other} share examples, and nobody may be in two"
+        return None

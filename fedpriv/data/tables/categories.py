@@ -1,0 +1,105 @@
+"""Matching cells to a list of categories, and reading such a list off a column."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import numpy as np
+
+from fedpriv.data.tables.column import Indices
+from fedpriv.data.tables.names import listed, quoted
+from fedpriv.data.tables.numbers import is_missing, read_number
+from fedpriv.data.tables.reading import operator_notice
+from fedpriv.data.tables.table import Table
+
+MISSING, UNKNOWN = -1, -2
+_SIGNS = re.compile("[-+−–]{1,3}")
+
+
+def _key_function(table: Table) -> Callable[[str], str]:
+    """What two spellings of one category share: `North` is `north`, and `3.0` is `3`."""
+    first_edition = table.reading.first_edition
+
+    def key(text: str) -> str:
+        text = text if first_edition else unicodedata.normalize("NFKC", text)
+        return re.sub(r"^([-+]?\d+)[.,]0{1,2}$", r"\1", text).casefold()
+
+    return key
+
+
+def _unique_codes(keys: Iterable[Hashable]) -> dict[Hashable, int]:
+    """A key that two categories share tells nothing."""
+    codes: dict[Hashable, int] = {}
+    for code, key in enumerate(keys):
+        codes[key] = UNKNOWN if key in codes else code
+    return codes
+
+
+def _values(text: str, mark: str) -> list[float]:
+    """The numbers that a text may stand for, the likelier first."""
+    readings = read_number(text, units=False)[:: 1 if mark == "." else -1]
+    return [value for value in readings if not math.isnan(value)]
+
+
+def category_codes(table: Table, name: str, categories: Sequence[str]) -> Indices:
+    """Each row's index among `categories`, or MISSING, or UNKNOWN.
+
+    A cell matches its own spelling, else one in another case, else one of the same value.
+    """
+    key, reading = _key_function(table), table.reading
+    mark = reading.options.decimal or ("," if table.separator == ";" else ".")
+    exact, loose = _unique_codes(categories), _unique_codes(map(key, categories))
+    by_value = _unique_codes(next(iter(_values(text, ".")), None) for text in categories)
+
+    def code_of(text: str) -> int:
+        if (code := exact.get(text, loose.get(key(text)))) is not None:
+            return code
+        if is_missing(text):
+            return MISSING
+        values = [] if reading.first_edition else _values(text, mark)
+        return next((by_value[value] for value in values if value in by_value), UNKNOWN)
+
+    texts, which = table.column(name).distinct()
+    return np.array([code_of(text) for text in texts], dtype=np.int64)[which]
+
+
+def categories_from_data(
+    table: Table, name: str, *, most: float = math.inf, least: int = 0
+) -> tuple[str, ...]:
+    """A column's values, sorted, each in its most frequent spelling. None if over `most`.
+
+    A mark for a missing cell is a value too where it is needed to reach `least`, as in EU and NA,
+    and a dash is one beside a plus.
+    """
+    key, first_edition = _key_function(table), table.reading.first_edition
+    texts, which = table.column(name).distinct()
+    counts = np.bincount(which, minlength=len(texts)).tolist()
+    marks = {text for text in texts if is_missing(text)}
+    if not first_edition and any("+" in text and _SIGNS.fullmatch(text) for text in texts):
+        marks = {mark for mark in marks if not _SIGNS.fullmatch(mark)}
+    if not first_edition and len(texts) - len(marks) == least - 1 and len(marks - {""}) == 1:
+        marks &= {""}
+    spellings: dict[str, list[str]] = {}
+    for count, text in sorted(zip(counts, texts, strict=True)):
+        if count and text not in marks:
+            spellings.setdefault(key(text), []).append(text)
+    if len(spellings) > most:
+        return ()
+    _report_merges(name, [own for own in spellings.values() if len(own) > 1])
+
+    def order(key: str) -> tuple[float, str]:
+        return float(key) if re.fullmatch(r"[-+]?\d+(\.\d+)?", key) else math.inf, key
+
+    return tuple(spellings[key][-1] for key in sorted(spellings, key=order))
+
+
+def _report_merges(name: str, merged: list[list[str]]) -> None:
+    merged = [sorted(own) for own in merged if any(map(str.isalpha, "".join(own)))]
+    if merged:
+        groups = "; ".join(listed(own, 4) for own in sorted(merged)[:5])
+        operator_notice(
+            f"in {quoted(name)}, spellings that differ only in case count as one category: {groups}"
+            f"{'; …' if len(merged) > 5 else ''}. To keep them apart, list each under [categories] "
+            "in a bounds file"
+        )

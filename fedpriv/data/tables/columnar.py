@@ -1,0 +1,111 @@
+"""Parquet and Feather files, read with Arrow. A small file can stand for gigabytes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from fedpriv.data.tables import limits
+from fedpriv.data.tables.column import Column, column_of_arrow, constant_column, joined
+from fedpriv.data.tables.reading import Reading
+from fedpriv.data.tables.table import Table, numbered_table
+from fedpriv.errors import InputError, describe
+
+_BYTES_A_BATCH = 100_000_000
+_ROWS_A_BATCH = 65_536
+
+
+@contextmanager
+def _refusing_damage(source: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(
+            f"{source} is not a whole {kind} file ({describe(error)}). Export it again"
+        ) from None
+
+
+def _check_unpacked(source: str, size: int) -> None:
+    limits.check_bytes(source, size, limits.MAX_UNPACKED_BYTES, "once unpacked")
+
+
+def table_of_arrow(source: str, content: pa.Table, reading: Reading) -> Table:
+    limits.check_shape(source, content.num_rows, content.num_columns)
+    columns = zip(content.column_names, map(column_of_arrow, content.columns), strict=True)
+    return numbered_table(source, list(columns), content.num_rows, reading)
+
+
+def read_feather(source: str, raw: bytes, reading: Reading) -> Table:
+    """Arrow's file format, or its stream format, in which Hugging Face saves data sets."""
+    with _refusing_damage(source, "Feather"):
+        if raw.startswith(b"ARROW1"):
+            from pyarrow.dataset import IpcFileFormat
+
+            file = pa.ipc.open_file(raw)
+            rows = IpcFileFormat().make_fragment(pa.py_buffer(raw)).count_rows()
+            limits.check_shape(source, rows, len(file.schema))
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            batches = file = pa.ipc.open_stream(raw)
+        kept = []
+        sizes: dict[int, int] = {}
+        for batch in batches:
+            kept.append(batch)
+            # Batches share their dictionaries, which count once.
+            for column in batch.columns:
+                inner = column.dictionary.buffers() if hasattr(column, "dictionary") else []
+                sizes |= {part.address: part.size for part in column.buffers() + inner if part}
+            _check_unpacked(source, sum(sizes.values()))
+        return table_of_arrow(source, pa.Table.from_batches(kept, file.schema), reading)
+
+
+def read_parquet(source: str, raw: bytes, reading: Reading) -> Table:
+    import pyarrow.parquet as pq
+
+    with _refusing_damage(source, "Parquet"):
+        about = pq.read_metadata(pa.BufferReader(raw))
+        limits.check_shape(source, about.num_rows, about.num_columns)
+        groups = [about.row_group(group) for group in range(about.num_row_groups)]
+        leaves = [about.schema.column(place) for place in range(about.num_columns)]
+        unpacked = sum(group.total_byte_size for group in groups)
+        unpacked += about.num_rows * sum(leaf.length for leaf in leaves if leaf.length > 0)
+        _check_unpacked(source, unpacked)
+
+        texts = [place for place, leaf in enumerate(leaves) if leaf.physical_type == "BYTE_ARRAY"]
+        deltas = {
+            leaves[place].path: max(group.column(place).total_uncompressed_size for group in groups)
+            for place in texts
+            if any("DELTA" in name for group in groups for name in group.column(place).encodings)
+        }
+        as_dictionary = [leaves[place].path for place in texts if leaves[place].path not in deltas]
+        file = pq.ParquetFile(pa.BufferReader(raw), read_dictionary=as_dictionary)
+        fields = list(file.schema_arrow)
+        flat = [f.name for f in fields if not pa.types.is_nested(f.type) and f.name not in deltas]
+        content = file.read(list(dict.fromkeys(flat)), use_threads=False)
+        columns = list(
+            zip(content.column_names, map(column_of_arrow, content.columns), strict=True)
+        )
+        for field in fields:
+            if pa.types.is_nested(field.type):
+                columns.append((field.name, constant_column("", about.num_rows)))
+            elif field.name in deltas:
+                column = _read_deltas(source, file, field.name, deltas[field.name], unpacked)
+                unpacked += column.values.nbytes
+                columns.append((field.name, column))
+    places = {field.name: place for place, field in enumerate(fields)}
+    columns.sort(key=lambda pair: places[pair[0]])
+    return numbered_table(source, columns, about.num_rows, reading)
+
+
+def _read_deltas(source: str, file: Any, name: str, longest: int, unpacked: int) -> Column:
+    """Texts stored as changes to the one before. Only unpacking them tells their size."""
+    rows = min(max(_BYTES_A_BATCH // longest, 1), _ROWS_A_BATCH)
+    parts = []
+    for batch in file.iter_batches(rows, columns=[name], use_threads=False):
+        parts.append(column_of_arrow(pa.compute.dictionary_encode(batch.column(0))))
+        unpacked += batch.nbytes
+        _check_unpacked(source, unpacked)
+    return joined(parts)

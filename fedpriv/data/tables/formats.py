@@ -1,0 +1,206 @@
+"""The one reader of tables. It tells the formats apart by their content, and unpacks them."""
+
+import codecs
+import io
+import lzma
+import re
+import stat
+import zipfile
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from fedpriv.data.folders import table_parts
+from fedpriv.data.tables import limits
+from fedpriv.data.tables.column import constant_column
+from fedpriv.data.tables.columnar import read_feather, read_parquet
+from fedpriv.data.tables.delimited import read_delimited
+from fedpriv.data.tables.names import listed
+from fedpriv.data.tables.reading import Reading, operator_notice
+from fedpriv.data.tables.records import looks_like_json, read_json
+from fedpriv.data.tables.released import released_encoding_of
+from fedpriv.data.tables.table import Table, stacked
+from fedpriv.errors import InputError, describe, notice
+from fedpriv.files import decode_text, likely_encoding
+
+_COMPRESSED = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9]1AY&SY",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "xz": rb"\xfd7zXZ\x00",
+    "zip": rb"PK\x03\x04",
+}
+_OTHER_FORMATS = {
+    rb"\xd0\xcf\x11\xe0": "a workbook in Excel's old format, or one with a password",
+    rb"PK\x03\x04.{26}mimetype": "an OpenDocument file",
+    rb"%PDF-": "a PDF document",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"FEA1\x00": "in Feather's first format",
+    rb".{257}ustar(\x00|  \x00)": "a tar archive",
+}
+_BLOCK_BYTES = 1 << 24
+_GUESSED_ENCODING = (
+    "The table's encoding was guessed from all its bytes, so one person's cell could change how "
+    "other people's ids and categories are read; declare `encoding`."
+)
+
+
+def read_table(path: Path, reading: Reading) -> Table:
+    """A file, or a folder of parts."""
+    try:
+        table = _read_folder(path, reading) if path.is_dir() else _read_file(path, reading)
+    except MemoryError:
+        raise limits.too_large(path, "this process's memory") from None
+    if not len(table) or not table.names:
+        raise InputError(f"{path} has no rows below its column names. Check the export")
+    return table
+
+
+def _read_file(path: Path, reading: Reading) -> Table:
+    source, raw = str(path), _read_within_limit(path)
+    _refuse_other_formats(source, raw)
+    packing = next((name for name, start in _COMPRESSED.items() if re.match(start, raw)), None)
+    if packing and (unpacked := _unpacked(source, raw, packing)) is not None:
+        _refuse_other_formats(source, raw := unpacked)
+    elif packing:
+        from fedpriv.data.tables.workbook import read_workbook
+
+        return read_workbook(source, raw, reading)
+    if raw.startswith(b"PAR1") and (raw.endswith(b"PAR1") or b"\0" in raw[:4096]):
+        return read_parquet(source, raw, reading)
+    if raw.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+        return read_feather(source, raw, reading)
+
+    limits.check_memory(source, 5 * len(raw))
+    text, caveats = _decoded(source, raw, reading)
+    del raw
+    named_json = re.search(r"\.(nd)?jsonl?(\.|$)", path.name.lower()) and text.strip()
+    is_json = named_json or (looks_like_json(text) and not reading.options.columns)
+    table = (read_json if is_json else read_delimited)(source, text, reading)
+    return replace(table, caveats=(*caveats, *table.caveats))
+
+
+def _read_within_limit(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        limits.check_bytes(path, status.st_size, limits.MAX_BYTES)
+        with path.open("rb") as file:  # a pipe does not know its size
+            raw = file.read() if stat.S_ISREG(status.st_mode) else file.read(limits.MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path") from None
+    limits.check_bytes(path, len(raw), limits.MAX_BYTES)
+    return raw
+
+
+def _refuse_other_formats(source: str, raw: bytes) -> None:
+    for start, kind in _OTHER_FORMATS.items():
+        if re.match(start, raw, re.DOTALL):
+            raise InputError(f"{source} is {kind}. Save the table as CSV, Parquet or .xlsx")
+
+
+def _unpacked(source: str, raw: bytes, packing: str) -> bytes | None:
+    """The one file inside. None for a workbook, which is a zip archive too."""
+    try:
+        if packing == "zip":
+            archive = zipfile.ZipFile(io.BytesIO(raw))
+            if "[Content_Types].xml" in archive.namelist():
+                size = sum(member.file_size for member in archive.infolist())
+                limits.check_bytes(source, size, limits.MAX_WORKBOOK_BYTES, "once unpacked")
+                return None
+            files = [n for n in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX|$)", n)]
+            if len(files) != 1:
+                raise InputError(
+                    f"{source} must hold one table, but holds {listed(files) or 'nothing'}. "
+                    "Unpack it, and name the file to read"
+                )
+            stream = archive.open(files[0])
+        elif packing == "xz":
+            stream = lzma.open(io.BytesIO(raw))  # noqa: SIM115
+        else:
+            stream = pa.CompressedInputStream(pa.BufferReader(raw), packing)
+        content = io.BytesIO()
+        while block := stream.read(_BLOCK_BYTES):
+            content.write(block)
+            limits.check_bytes(source, content.tell(), limits.MAX_BYTES, "once unpacked")
+        return content.getvalue()
+    except (
+        OSError,
+        EOFError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+        lzma.LZMAError,
+    ) as error:
+        raise InputError(
+            f"{source} is not a whole {packing} file ({describe(error)}). Pack it again"
+        ) from None
+
+
+def _decoded(source: str, raw: bytes, reading: Reading) -> tuple[str, tuple[str, ...]]:
+    """The text, and the caveat if its encoding had to be guessed."""
+    encoding = reading.options.encoding or ("utf-8" if reading.on_node else None)
+    remedy, caveats = f"set {reading.how_to_set('encoding = ...')}", []
+    if encoding is None:
+        first_edition = reading.first_edition and reading.legacy_encoding == "cp1252"
+        encoding = (
+            released_encoding_of(raw)
+            if first_edition
+            else likely_encoding(raw, reading.legacy_encoding)
+        )
+        if encoding is None:
+            raise InputError(
+                f"{source} is not text in Unicode or {reading.legacy_encoding}. If it is a table, "
+                f"{remedy}"
+            )
+        if not encoding.startswith("utf"):
+            notice(
+                f"{source} is not valid Unicode, and was read as {encoding}. To choose, {remedy}"
+            )
+        # Every candidate reads ASCII alike, and a mark for UTF-16 leaves no doubt.
+        if not raw.removeprefix(codecs.BOM_UTF8).isascii() and not re.fullmatch(
+            "utf.(16|32)", encoding
+        ):
+            caveats.append(_GUESSED_ENCODING)
+
+    wide = re.match(r"utf-(16|32)", codecs.lookup(encoding).name)
+    if wide and len(raw) % (int(wide[1]) // 8):  # a lost byte would garble every row below it
+        raise InputError(f"{source} is not whole {encoding} text. Save it again, or {remedy}")
+    text = decode_text(raw, encoding).replace("\0", "")
+    if (damage := text.find("\ufffd")) >= 0:
+        lines = sum(1 for _ in re.finditer("\ufffd.*", text))
+        first = text.count("\n", 0, damage) + 1
+        operator_notice(
+            f"{source}, line {first}{f' and {lines - 1:,} more' if lines > 1 else ''}: a byte is "
+            f"not valid {encoding}, and was read as U+FFFD. Mend the file, or {remedy}"
+        )
+    return text, tuple(caveats)
+
+
+def _read_folder(folder: Path, reading: Reading) -> Table:
+    """The parts in the order of their names. A folder named `region=north` adds that column."""
+    paths = table_parts(folder)
+    if not paths:
+        raise InputError(f"{folder} holds no Parquet parts. Name the table's file")
+    words = {w for path in paths for w in re.split(r"[\W_]", str(path.relative_to(folder)).lower())}
+    if "train" in words and words & {"test", "validation"}:
+        raise InputError(
+            f"{folder} holds parts for training and for testing, which must not be mixed. Give "
+            "each a folder of its own, as data.dataset and data.test"
+        )
+    limits.check_bytes(folder, sum(path.stat().st_size for path in paths), limits.MAX_BYTES)
+    parts, rows = [], 0
+    for path in paths:
+        part = _read_file(path, reading)
+        for name, equals, value in (p.partition("=") for p in path.relative_to(folder).parts[:-1]):
+            if equals and not part.has(name):
+                text = "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+                columns = (*part.columns, constant_column(text, len(part)))
+                part = replace(part, names=(*part.names, unquote(name)), columns=columns)
+        rows += len(part)
+        limits.check_shape(folder, rows, len(part.names))
+        parts.append(part)
+    return stacked(str(folder), parts)

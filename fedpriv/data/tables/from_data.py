@@ -1,0 +1,65 @@
+"""Bounds read off the rows, which no guarantee covers, and the columns that bounds leave out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedpriv.data.tables.bounds import Bounds
+from fedpriv.data.tables.categories import categories_from_data
+from fedpriv.data.tables.names import listed, name_key
+from fedpriv.data.tables.numbers import Floats
+from fedpriv.data.tables.quantities import Quantities, dates_from_data
+from fedpriv.data.tables.reading import operator_notice
+from fedpriv.data.tables.table import Table
+from fedpriv.errors import notice
+
+
+def finite_values(quantities: Quantities, name: str) -> Floats:
+    values = quantities.values(name)
+    return values[np.abs(values) < 1e300]
+
+
+def bounds_from_data(
+    table: Table, *, skip: Sequence[str] = (), max_categories: int = 100
+) -> Bounds:
+    """A text column with more than `max_categories` values is left out.
+
+    Columns are sorted by name, so that their order in the file changes no result.
+    """
+    notice(
+        "the bounds were read from the data. They reveal its extreme values, so this voids the "
+        "privacy guarantee. Declare public bounds in a bounds file to keep it"
+    )
+    skipped = {table.position(name) for name in skip}
+    ranges, categories, left_out = {}, {}, []
+    dates: dict[str, str | None] = {}
+    quantities = Quantities(table, dates=dates, from_data=True)
+    for name in sorted(set(table.names), key=lambda name: (name_key(name), name)):
+        if table.position(name) in skipped:
+            continue
+        numeric = table.is_numeric(name)
+        dates |= {} if numeric else dates_from_data(table, name)
+        if numeric or name in dates:
+            finite = finite_values(quantities, name)
+            ranges[name] = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+        elif max_categories and (found := categories_from_data(table, name, most=max_categories)):
+            categories[name] = found
+        else:
+            left_out.append(name)
+    if left_out:
+        operator_notice(
+            f"left out {listed(left_out)}: mostly text, or empty. To use a text column, "
+            "list its values under [categories] in a bounds file"
+        )
+    return Bounds(ranges, categories, True, dates)
+
+
+def notice_unused(table: Table, bounds: Bounds, used: Sequence[str] = ()) -> None:
+    """Say which columns the bounds leave out, apart from those `used` for something else."""
+    taken = {table.position(name) for name in (*bounds.names, *used)}
+    unused = [name for position, name in enumerate(table.names) if position not in taken]
+    if unused:
+        notice(
+            f"left out {listed(unused)}, which the bounds do not name. To use a column, give "
+            "its range under [bounds] or its values under [categories]"
+        )

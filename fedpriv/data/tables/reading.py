@@ -1,0 +1,62 @@
+"""What is known about a table before any of its rows is read. All of it is public."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fedpriv.config import TableOptions
+from fedpriv.data.tables.names import name_key
+from fedpriv.errors import notice
+
+# The rules for reading cells. A run keeps the edition that it began with. In the first, that of
+# release 0.1.0, a percentage is no number, a date is text, and TRUE is not the category 1.
+EDITION: Literal[2] = 2
+
+
+@dataclass(frozen=True)
+class Reading:
+    options: TableOptions = field(default_factory=TableOptions)
+    edition: int = EDITION
+    # The columns that the header must have, each with the names that it may go by.
+    expected: tuple[tuple[str, ...], ...] = ()
+    # The columns that bounds declare as numbers, or None if the bounds will come from the rows.
+    numbers: frozenset[str] | None = None
+    # The declared categories of all columns, in lower case.
+    labels: frozenset[str] = frozenset()
+    # A node guesses nothing, and its log shows no cell.
+    on_node: bool = False
+    # Rows to predict may be written otherwise than the training file, whose options are hints.
+    predicting: bool = False
+    legacy_encoding: str = "cp1252"
+    target: str | None = None
+
+    @property
+    def first_edition(self) -> bool:
+        return self.edition == 1
+
+    @property
+    def rows_vote(self) -> bool:
+        """Whether rows may settle the layout: where no guarantee is left for that to break."""
+        return not self.on_node and (self.numbers is None or self.first_edition)
+
+    def layouts(self) -> list[list[str]]:
+        """The declared `columns`. Rows to predict may lack the target, or all that is not used."""
+        columns = self.options.columns or []
+        used = {name_key(name) for names in self.expected for name in names}
+        shorter = [
+            [name for name in columns if name_key(name) != name_key(self.target or "")],
+            [name for name in columns if name_key(name) in used],
+        ]
+        return [names for names in (columns, *(shorter if self.predicting else ())) if names]
+
+    def how_to_set(self, setting: str) -> str:
+        """The remedy in a message, for a setting such as `quotes = false`."""
+        if self.on_node:
+            return f"{setting} in the node's policy"
+        key = setting.partition(" ")[0]
+        flag = f"--{key}" if key in ("encoding", "columns") else f"--table {key}=..."
+        return f"{setting} under [data], or give {flag}"
+
+
+def operator_notice(text: str) -> None:
+    """Report an exact fact about the data, which no guarantee covers."""
+    notice(f"for the operator only (exact, not private): {text}")

@@ -1,0 +1,166 @@
+"""Records and named lists, from JSON or from Python, and LEAF's file of users."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fedpriv.data.examples import CLIENTS, INPUTS, TARGETS
+from fedpriv.data.tables import limits
+from fedpriv.data.tables.column import (
+    Column,
+    column_of_arrow,
+    column_of_cells,
+    is_array,
+    text_column,
+)
+from fedpriv.data.tables.names import Names, name_key, tidy
+from fedpriv.data.tables.reading import Reading
+from fedpriv.data.tables.table import Table, numbered_table
+from fedpriv.errors import InputError
+
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*\{)')
+_SCALARS = (str, int, float, type(None))
+
+
+def looks_like_json(text: str) -> bool:
+    return _JSON_START.match(text) is not None
+
+
+def table_of_columns(source: str, columns: Mapping[Any, Any], reading: Reading) -> Table:
+    """A list, an array or a series for each name."""
+    try:
+        lengths = {len(cells) for cells in columns.values() if not isinstance(cells, str)}
+    except TypeError:
+        lengths = set()
+    if len(lengths) != 1 or any(isinstance(cells, str) for cells in columns.values()):
+        raise InputError(f"{source} needs at least one column, and all of the same length")
+    rows = lengths.pop()
+    limits.check_shape(source, rows, len(columns))
+    converted = {str(name): _convert(cells) for name, cells in columns.items()}
+    table = numbered_table(source, [(n, c) for n, (c, _) in converted.items()], rows, reading)
+    arrays = {tidy(name): cells for name, (_, cells) in converted.items() if cells is not None}
+    return replace(table, arrays=arrays)
+
+
+def _convert(cells: Any) -> tuple[Column, Any]:
+    """The column, and its cells as they came if most of them are arrays."""
+    if isinstance(cells, pa.Array | pa.ChunkedArray):
+        return column_of_arrow(cells), cells.to_pylist() if "list" in str(cells.type) else None
+    if hasattr(cells, "detach"):
+        cells = cells.detach().cpu().numpy()
+    if isinstance(dtype := getattr(cells, "dtype", None), np.dtype) and dtype.kind in "fiub":
+        array = np.asarray(cells)
+        if array.size != len(array):
+            return text_column([""], np.zeros(len(array), np.int64)), array
+        kind = np.float64 if dtype.itemsize > 8 else dtype.newbyteorder("=")
+        return column_of_arrow(pa.array(array.astype(kind, copy=False).ravel())), None
+    cells = list(cells)
+    arrays = sum(not isinstance(cell, _SCALARS) and is_array(cell) for cell in cells)
+    return column_of_cells(cells), cells if 2 * arrays > len(cells) else None
+
+
+def table_of_records(source: str, records: Sequence[Mapping[Any, Any]], reading: Reading) -> Table:
+    """Each record's keys are matched to the expected names by themselves.
+
+    Otherwise one record that spelled a key better than the rest would take their column.
+    """
+    expected = [names[0] for names in reading.expected]
+    renamings: dict[tuple[Any, ...], list[str]] = {}
+    spellings = {name_key(name): name for name in expected}
+    columns: dict[str, list[Any]] = {}
+    for row, record in enumerate(records):
+        if (keys := tuple(record)) not in renamings:
+            renamings[keys] = _column_names(list(map(str, keys)), expected, spellings)
+            new = [name for name in renamings[keys] if name not in columns]
+            limits.check_shape(source, len(records), len(columns) + len(new))
+            columns |= {name: [None] * len(records) for name in new}
+        for name, cell in zip(renamings[keys], record.values(), strict=True):
+            columns[name][row] = cell
+    if not columns:
+        raise InputError(f"{source} has no rows with named values. Check the export")
+    ordered = len({tuple(names) for names in renamings.values()}) == 1
+    return replace(table_of_columns(source, columns, reading), ordered=ordered)
+
+
+def _column_names(keys: list[str], expected: list[str], spellings: dict[str, str]) -> list[str]:
+    """Other keys take the first spelling seen, unless the record has two that are nearly alike."""
+    index = Names(keys)
+    names = [
+        spellings.setdefault(name_key(key), key)
+        if len(index.find(name_key(key) + " ")) == 1
+        else key
+        for key in keys
+    ]
+    for name in expected:
+        for place in index.find(name)[:1]:
+            names[place] = name
+    return names
+
+
+def read_json(source: str, text: str, reading: Reading) -> Table:
+    """One record a line, a list of records, a list for each name, or LEAF's users."""
+    limits.check_memory(source, 10 * len(text))
+    first, _, rest = text.strip().partition("\n")
+    is_lines = bool(rest) and first.startswith("{") and first.rstrip().endswith("}")
+    if is_lines:
+        return _read_lines(source, text.split("\n"), reading)
+    content = _parse(source, text, None)
+    if isinstance(content, list):
+        if not all(isinstance(record, dict) for record in content):
+            raise InputError(f'{source} must list records, as in [{{"age": 31}}, {{"age": 58}}]')
+        return table_of_records(source, content, reading)
+    if "user_data" in content:
+        return _leaf_table(source, content["user_data"], reading)
+    if content and all(isinstance(cells, list) for cells in content.values()):
+        return table_of_columns(source, content, reading)
+    if content and all(isinstance(cells, dict) for cells in content.values()):  # pandas' own form
+        index = dict.fromkeys(row for cells in content.values() for row in cells)
+        limits.check_shape(source, len(index), len(content))
+        columns = {name: [cells.get(row) for row in index] for name, cells in content.items()}
+        return table_of_columns(source, columns, reading)
+    return table_of_records(source, [content], reading)
+
+
+def _parse(source: str, text: str, line: int | None) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "a value is too long or too deep")
+        place = line or getattr(error, "lineno", 1)
+        raise InputError(f"{source}, line {place} is not valid JSON: {cause}. Mend it") from None
+
+
+def _read_lines(source: str, lines: list[str], reading: Reading) -> Table:
+    numbers = [number for number, line in enumerate(lines, start=1) if line.strip()]
+    # Where files were joined, a line may begin with a byte-order mark.
+    records = [_parse(source, lines[number - 1].lstrip("\ufeff"), number) for number in numbers]
+    for number, record in zip(numbers, records, strict=True):
+        if not isinstance(record, dict):
+            raise InputError(f'{source}, line {number} is no record, such as {{"age": 31}}')
+    table = table_of_records(source, records, reading)
+    empty = np.setdiff1d(np.arange(1, numbers[-1]), numbers).tolist()
+    return replace(table, lines=np.array(numbers), unit="line", empty_lines=empty)
+
+
+def _leaf_table(source: str, users: Any, reading: Reading) -> Table:
+    """LEAF's `user_data` holds the lists `x` and `y` for each user."""
+    columns: dict[str, list[Any]] = {INPUTS: [], TARGETS: []}
+    sizes = []
+    for place, held in enumerate(users.values() if isinstance(users, dict) else [None], start=1):
+        lists = [held.get(name) if isinstance(held, dict) else None for name in columns]
+        if not all(isinstance(own, list) and len(own) == len(lists[0] or ()) for own in lists):
+            raise InputError(
+                f'{source}: user {place} under "user_data" needs two lists of one length, '
+                f'"{INPUTS}" and "{TARGETS}", as LEAF writes them'
+            )
+        for cells, own in zip(columns.values(), lists, strict=True):
+            cells += own or ()
+        sizes.append(len(lists[0] or ()))
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    ids = Column(column_of_cells(list(users)).values.take(owners))
+    return table_of_columns(source, columns, reading).with_clients(CLIENTS, ids)

@@ -1,0 +1,142 @@
+"""Named columns, with each row's place in its source."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedpriv.data.tables import limits
+from fedpriv.data.tables.column import Column, Indices, constant_column, joined
+from fedpriv.data.tables.names import Names, listed, name_key, quoted, tidy
+from fedpriv.data.tables.numbers import Mask, Readings
+from fedpriv.data.tables.reading import Reading
+from fedpriv.errors import InputError, nearest
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Methods take a name in any letter case and padding, with spaces or underscores."""
+
+    source: str
+    names: tuple[str, ...]
+    columns: tuple[Column, ...]
+    lines: Indices  # each row's line in a text file, or else its number
+    reading: Reading
+    unit: str = "row"
+    separator: str | None = None  # of delimited text
+    empty_lines: Sequence[int] = ()  # among the rows, and skipped
+    caveats: tuple[str, ...] = ()  # what had to be guessed
+    # Columns whose cells are arrays, such as images, as they came.
+    arrays: Mapping[str, Any] = field(default_factory=dict)
+    client_column: str | None = None  # where the source itself names each row's client
+    ordered: bool = True  # false if the rows disagree on the columns' order
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def where(self, row: int) -> str:
+        """A row's place, for messages: `people.csv, line 12`."""
+        return f"{self.source}, {self.unit} {self.lines[row]}"
+
+    def show(self, row: int, name: str) -> str:
+        """A cell and its place, for messages. A node's log gets the place alone."""
+        cell = "the cell" if self.reading.on_node else quoted(self.column(name).cell(row))
+        return f"{self.where(row)}: {cell} in column {quoted(name)}"
+
+    @cached_property
+    def _names(self) -> Names:
+        return Names(self.names)
+
+    def has(self, name: str) -> bool:
+        return bool(self._names.find(name))
+
+    def position(self, name: str) -> int:
+        found = self._names.find(name)
+        if not found:
+            raise self._no_column(name)
+        if not all(self.columns[other].same_as(self.columns[found[0]]) for other in found[1:]):
+            raise InputError(
+                f"{self.source} has {len(found)} different columns named {quoted(name)}. "
+                "Rename all but one"
+            )
+        return found[0]
+
+    def _no_column(self, name: str) -> InputError:
+        message = f"{self.source} has no column {quoted(name)}"
+        if self.names and not self.reading.on_node:  # without a header, they are somebody's cells
+            message += f"; the nearest is {quoted(nearest(name, self.names))}"
+            message += f". Its columns are {listed(self.names)}"
+        if self.separator and not self.reading.options.columns:
+            remedy = self.reading.how_to_set("columns = [...]")
+            message += f". If the file has no line of names, set {remedy}"
+        return InputError(message)
+
+    def column(self, name: str) -> Column:
+        return self.columns[self.position(name)]
+
+    @cached_property
+    def _read_so_far(self) -> dict[Column, Readings]:
+        return {}
+
+    def readings(self, column: Column) -> Readings:
+        if column not in self._read_so_far:
+            self._read_so_far[column] = column.readings(units=not self.reading.first_edition)
+        return self._read_so_far[column]
+
+    def is_numeric(self, name: str) -> bool:
+        """Whether most of the cells that hold anything hold a number."""
+        column = self.column(name)
+        return mostly(~np.isnan(self.readings(column).values(".")), column)
+
+    def with_clients(self, name: str, ids: Column) -> "Table":
+        """With these ids in place of any column of that name."""
+        kept = sorted(set(range(len(self.names))) - set(self._names.find(name)))
+        names = (*(self.names[place] for place in kept), name)
+        columns = (*(self.columns[place] for place in kept), ids)
+        return replace(self, names=names, columns=columns, client_column=name)
+
+
+def mostly(readable: Mask, column: Column) -> bool:
+    return bool(readable.sum() > (~readable & ~column.missing()).sum())
+
+
+def numbered_table(
+    source: str, columns: Sequence[tuple[str, Column]], rows: int, reading: Reading
+) -> Table:
+    """A table whose source has no lines."""
+    # pandas stores its row index under such a name.
+    named = [(tidy(n), c) for n, c in columns if tidy(n) and not n.startswith("__index_level_")]
+    names, kept = tuple(name for name, _ in named), tuple(column for _, column in named)
+    return Table(source, names, kept, np.arange(1, rows + 1), reading)
+
+
+def stacked(source: str, parts: Sequence[Table]) -> Table:
+    """The rows of several tables. A column that a part lacks is empty there."""
+    names, seen = list(parts[0].names), set(map(name_key, parts[0].names))
+    for name in (name for part in parts[1:] for name in part.names):
+        if name_key(name) not in seen:
+            names.append(name)
+            seen.add(name_key(name))
+    rows = sum(map(len, parts))
+    limits.check_shape(source, rows, len(names))
+    columns = tuple(
+        joined([p.column(name) if p.has(name) else constant_column("", len(p)) for p in parts])
+        for name in names
+    )
+    arrays = {
+        name: [cell for part in parts for cell in part.arrays.get(name, [None] * len(part))]
+        for name in dict.fromkeys(name for part in parts for name in part.arrays)
+    }
+    return replace(
+        parts[0],
+        source=source,
+        names=tuple(names),
+        columns=columns,
+        lines=np.arange(1, rows + 1),
+        unit="row",
+        caveats=tuple(dict.fromkeys(caveat for part in parts for caveat in part.caveats)),
+        arrays=arrays,
+        ordered=all(part.ordered and part.names == parts[0].names for part in parts),
+    )
