@@ -11,7 +11,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fedpriv.noise import noise_plan
-from fedpriv.noise.noise_plan import plan_noise
+from fedpriv.noise.solving import plan_noise
 from fedpriv.numerics.randomness import Key
 
 BUDGET = {"epsilon": 1.0, "delta": 1e-5}

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedpriv.config import load_config
-from fedpriv.noise.noise_plan import CENTRAL_MECHANISMS
+from fedpriv.noise.mechanisms import CENTRAL_MECHANISMS
 from fedpriv.server.simulation import simulate
 
 TUNING_SEED = 100

@@ -4,16 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from fedpriv.errors import FedprivError, InputError, PayloadError, describe, notice
+from fedpriv.errors import InputError, PayloadError, Refusal, describe, notice
 
 # Shares of a cap, such as three times 4/3, may add up to a rounding error more than the cap.
 _ROUNDING = 1 + 1e-12
 
 Adjacency = Literal["replacement", "zero-out"]
-
-
-class Refusal(FedprivError):
-    """A request is outside the owner's policy or budget. The text never depends on the data."""
 
 
 def refuse(error: Exception) -> str:

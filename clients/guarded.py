@@ -3,19 +3,22 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from fedpriv.clients.budget import Refusal, Reservation
-from fedpriv.clients.ledger import Answered, Ledger
+from fedpriv.clients.budget import Budget
+from fedpriv.clients.ledger import Answered, Ledger, Run
 from fedpriv.clients.node import Node
-from fedpriv.clients.policy import Policy, Price, local_price, trusted_price
-from fedpriv.compressors.registry import LOCAL_MECHANISMS, make_compressor
+from fedpriv.clients.policy import Policy, charge_for
+from fedpriv.compressors.registry import LOCAL_MECHANISMS, make_compressor, needs_delta
 from fedpriv.data.client_data import ClientData
-from fedpriv.errors import InputError
+from fedpriv.errors import Refusal
 from fedpriv.learning.models import build_model
 from fedpriv.learning.weights import Vector, get_weights
 from fedpriv.numerics.randomness import Key
+from fedpriv.trust import accept
+from fedpriv.trust.seams import Indices, Membership, NodeSide, Peers
 from fedpriv.wire import RECORD_KEY, Record, Reply, Request, Terms
 
 
@@ -23,17 +26,23 @@ class GuardedNode:
     """The ClientApp's handler. Slot i is the client `ids[i]`, and only slots come from outside."""
 
     def __init__(
-        self, data: ClientData, ids: Sequence[str], policy: Policy, ledger: Ledger
+        self,
+        data: ClientData,
+        ids: Sequence[str],
+        policy: Policy,
+        ledger: Ledger,
+        peers: Peers | None = None,
     ) -> None:
         self._ids = ids
-        self._roster = hashlib.sha256(json.dumps(list(ids)).encode()).digest()
+        self._ids_digest = hashlib.sha256(json.dumps(list(ids)).encode()).digest()
         self._policy = policy
         self._ledger = ledger
+        self._peers = peers
         # Built now, from the owner's files alone: no request makes the node import anything new.
         models = {n: build_model(n, policy.options.get(n, {}), data.schema) for n in policy.models}
         self._nodes = {name: Node(data, model) for name, model in models.items()}
         self._dims = {name: len(get_weights(model)) for name, model in models.items()}
-        self._priced: tuple[Terms, Price] | None = None
+        self._accepted: tuple[Terms, NodeSide] | None = None
 
     @property
     def clients(self) -> int:
@@ -42,8 +51,7 @@ class GuardedNode:
     def warm_up(self) -> None:
         """Compile the allowed compressors, which would otherwise use up the first round's time."""
         for name in set(self._policy.mechanisms) & set(LOCAL_MECHANISMS):
-            delta = 1e-5 if name == "gaussian-local" else 0.0
-            codec = make_compressor(name, dim=8, epsilon=1.0, delta=delta)
+            codec = make_compressor(name, dim=8, epsilon=1.0, delta=1e-5 * needs_delta(name))
             codec.encode(np.zeros((1, 8), np.float32), Key.from_seed(None).generator())
 
     def __call__(self, request: Request, weights: Vector) -> dict[str, Record]:
@@ -51,51 +59,73 @@ class GuardedNode:
         self._policy.check(terms)
         assert terms.training is not None
         node, dim = self._nodes[terms.training.model], self._dims[terms.training.model]
-        if not len(request.slots) or request.slots[-1] >= self.clients:
-            raise Refusal("the request names no clients, or clients that are not here")
         if weights.shape != (dim,):
             raise Refusal("the request's weights do not fit this node's model")
-        price = self._price(terms, node, dim)
-        if terms.encoding.trust == "central" and price.reservation:
-            self._join_central_run(terms, price, price.reservation)
+        if self._accepted is None or self._accepted[0] != terms:
+            self._accepted = terms, accept(terms, dim, self._peers)
+        side = self._accepted[1]
+        answer = self._answer_for_own if side.chooses_clients else self._answer_for_named
+        return {RECORD_KEY: answer(side, node, request, weights).to_record()}
 
-        asked = hashlib.sha256(self._roster + terms.model_dump_json().encode())
-        asked.update(weights.tobytes() + request.slots.tobytes())
-        payload = self._ledger.release(
-            json.dumps([terms.run, request.round]),
-            asked.digest(),
-            [self._ids[slot] for slot in request.slots],
-            # A key from the operating system for each request: nothing sent here can steer it.
-            lambda: node.answer(request, weights, Key.from_seed(None)).payload,
-            cost=price.cost,
-            cap=self._policy.cap,
-            reservation=price.reservation,
-        )
-        return {RECORD_KEY: Reply(request.round, payload).to_record()}
-
-    def _price(self, terms: Terms, node: Node, dim: int) -> Price:
-        if terms.encoding.trust != "local":
-            return trusted_price(terms)
-        if self._priced is None or self._priced[0] != terms:
+    def _answer_for_named(
+        self, side: NodeSide, node: Node, request: Request, weights: Vector
+    ) -> Reply:
+        terms, slots = request.terms, request.named
+        if not len(slots) or slots[-1] >= self.clients:
+            raise Refusal("the request names no clients, or clients that are not here")
+        price = side.price(self.clients)
+        charge = charge_for(terms, price, self._policy.cap)
+        if price.charges_everyone and (reservation := charge["reservation"]):
+            # Their order is pinned too: the server's noise assumes that a slot stays one client.
+            name = json.dumps([terms.run, "joined"])
             try:
-                self._priced = terms, local_price(terms, node.compressor(terms.encoding, dim))
-            except (InputError, TypeError) as error:  # TypeError: an option such as "seed"
-                raise Refusal(f"cannot build the compressor: {error}") from None
-        return self._priced[1]
+                self._ledger.reserve(
+                    name, self._ids_digest + reservation.plan.encode(), self._ids, **charge
+                )
+            except Answered:
+                raise Refusal("this run's terms, or this node's clients, have changed") from None
 
-    def _join_central_run(self, terms: Terms, price: Price, reservation: Reservation) -> None:
-        """All clients pay, since amplification counts the chance of not being picked.
+        def produce(able: Indices) -> bytes:
+            # A key from the operating system for each request: nothing sent here can steer it.
+            train = node.trainer(request, weights, Key.from_seed(None))
+            return side.answer(replace(request, slots=slots[able]), train, None).payload
 
-        Their order is pinned too: the server's noise assumes that a slot stays one client.
-        """
-        try:
-            self._ledger.reserve(
-                json.dumps([terms.run, "joined"]),
-                self._roster + reservation.plan.encode(),
-                self._ids,
-                cost=price.cost,
-                cap=self._policy.cap,
-                reservation=reservation,
-            )
-        except Answered:
-            raise Refusal("this run's terms, or this node's clients, have changed") from None
+        payload, reports = self._ledger.release_some(
+            json.dumps([terms.run, request.round]),
+            request.digest(self._ids_digest, weights),
+            [self._ids[slot] for slot in slots],
+            produce,
+            **charge,
+        )
+        return Reply(request.round, payload, reports if reports < len(slots) else None)
+
+    def _answer_for_own(
+        self, side: NodeSide, node: Node, request: Request, weights: Vector
+    ) -> Reply:
+        """The whole run is paid for, and its key stored, before the first answer."""
+        terms, cap = request.terms, self._policy.cap
+        if request.slots is not None:
+            raise Refusal("under this trust model the node chooses its clients, so name none")
+
+        def cost(clients: int) -> Budget:
+            return charge_for(terms, side.price(clients), cap)["cost"]
+
+        def produce(run: Run) -> bytes:
+            train = node.trainer(request, weights, Key.from_seed(None))
+            return side.answer(request, train, Membership(run.members, Key(run.key))).payload
+
+        # With another roster the node would send its noisy sums under other masks.
+        roster = b"".join(self._peers.roster) if self._peers and side.uses_peers else b""
+        fixed = hashlib.sha256(self._ids_digest + roster + terms.model_dump_json().encode())
+        members = self._ledger.join_run(
+            terms.run,
+            fixed.digest(),
+            self._ids,
+            price=cost,
+            cap=cap,
+            rounds=side.rounds,
+            trust=terms.encoding.trust,
+        )
+        asked = request.digest(self._ids_digest, weights)
+        payload = self._ledger.answer_round(terms.run, request.round, asked, produce, cap=cap)
+        return Reply(request.round, payload, side.reports(request.round, len(members)))

@@ -1,9 +1,9 @@
 """A Flower mod that turns an ordinary ClientApp's trained weights into one private report."""
 
 import copy
-import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,21 +12,21 @@ from flwr.app import ArrayRecord, Context, Error, Message, MessageType
 from flwr.common.constant import ErrorCode
 from numpy.typing import NDArray
 
+from fedpriv import plugins
 from fedpriv.clients.app import read_request, reply_to
-from fedpriv.clients.budget import Budget, Refusal, refuse
+from fedpriv.clients.budget import Budget, refuse
 from fedpriv.clients.ledger import Ledger
-from fedpriv.clients.policy import Price, local_price, trusted_price
-from fedpriv.compressors.packing import pack_floats
+from fedpriv.clients.policy import charge_for
 from fedpriv.compressors.protocol import one_of, real_number
 from fedpriv.compressors.registry import LOCAL_MECHANISMS, is_local
-from fedpriv.errors import InputError, describe, notice, unknown
-from fedpriv.noise.noise_plan import CENTRAL_MECHANISMS
+from fedpriv.errors import InputError, Refusal, describe, notice, unknown
+from fedpriv.noise.mechanisms import CENTRAL_MECHANISMS
 from fedpriv.numerics.clipping import clip_rows
 from fedpriv.numerics.randomness import Key
-from fedpriv.wire import RECORD_KEY, WEIGHTS_KEY, Reply, Request, Terms, flatten
+from fedpriv.trust import TRUST_MODELS, accept
+from fedpriv.wire import RECORD_KEY, WEIGHTS_KEY, Encoding, Reply, flatten
 
 App = Callable[[Message, Context], Message]
-Encode = Callable[[NDArray[Any]], bytes]
 
 
 class PrivacyMod:
@@ -51,14 +51,20 @@ class PrivacyMod:
         trust: Literal["local", "central"] = "local",
         mechanisms: Sequence[str] = LOCAL_MECHANISMS,
     ) -> None:
-        self._cap = Budget(
-            real_number("epsilon", epsilon, 0, 1e300), real_number("delta", delta, 0, 0.999)
-        )
         self._trust = one_of("trust", trust, ("local", "central"))
+        self._cap = Budget(
+            real_number("epsilon", epsilon, 0, 1e300),
+            real_number("delta", delta, 0, 0.999),
+            TRUST_MODELS[trust].adjacency or "zero-out",
+        )
         if trust == "central" and not delta:
             raise InputError('trust="central" needs a cap on δ above 0: pass delta=1e-5, say')
-        self._mechanisms = (mechanisms,) if isinstance(mechanisms, str) else tuple(mechanisms)
-        for name in self._mechanisms:
+        self._allowed = {
+            "local": (mechanisms,) if isinstance(mechanisms, str) else tuple(mechanisms)
+        }
+        if trust == "central":
+            self._allowed[trust] = CENTRAL_MECHANISMS
+        for name in self._allowed["local"]:
             if not is_local(name):
                 raise unknown("local mechanism", name, LOCAL_MECHANISMS)
         self._path = Path(ledger).expanduser().absolute()
@@ -82,49 +88,51 @@ class PrivacyMod:
 
     def _answer(self, message: Message, context: Context, call_next: App) -> Reply:
         request, weights = read_request(message)
-        if request.slots.tolist() != [0] or not len(weights):
+        if request.named.tolist() != [0] or not len(weights):
             raise Refusal("this node is one client, and needs weights to train")
-        price, encode = self._accept(request, len(weights))
+        self._check(request.terms.encoding)
+        side = accept(request.terms, len(weights))
         # The node's own config is its owner's, and unlike its Flower id it outlasts a restart.
         client = str(context.node_config.get("partition-id", "client"))
-        asked = hashlib.sha256(f"{context.node_id} {request.terms.model_dump_json()}".encode())
-        asked.update(weights.tobytes())
+
+        def produce() -> bytes:
+            update = _OneUpdate(_update(message, context, call_next, weights)[None])
+            rng = Key.from_seed(None).generator()
+            return side.answer(request, lambda slots: iter([(update, rng)]), None).payload
+
         self._ledger = self._ledger or Ledger.create(self._path)
         payload = self._ledger.release(
             json.dumps([client, request.terms.run, request.round]),
-            asked.digest(),
+            replace(request, slots=None).digest(f"{context.node_id} ".encode(), weights),
             [client],
-            lambda: encode(_update(message, context, call_next, weights)[None]),
-            cost=price.cost,
-            cap=self._cap,
-            reservation=price.reservation,
+            produce,
+            **charge_for(request.terms, side.price(1), self._cap),
         )
         return Reply(request.round, payload)
 
-    def _accept(self, request: Request, dim: int) -> tuple[Price, Encode]:
-        """The request's cost and encoder, if the owner allows it."""
-        terms, encoding = request.terms, request.terms.encoding
-        if self._allows_central(terms):
-            return trusted_price(terms), lambda row: pack_floats(clip_rows(row, encoding.clip))
-        if encoding.trust != "local":
+    def _check(self, encoding: Encoding) -> None:
+        """The owner's allow-list. It comes before anything that the request names is imported."""
+        if encoding.trust not in self._allowed:
             raise Refusal(f"the owner allows {self._trust} DP, and no weaker trust model")
-        if encoding.mechanism not in self._mechanisms:
-            raise Refusal(f"the owner allows only the mechanisms {list(self._mechanisms)}")
-        if encoding.options and encoding.mechanism not in LOCAL_MECHANISMS:
+        if encoding.mechanism not in (mechanisms := self._allowed[encoding.trust]):
+            raise Refusal(f"the owner allows only the mechanisms {list(mechanisms)}")
+        if encoding.options and plugins.is_reference(encoding.mechanism):
             raise Refusal("a server may not pass options to the owner's own compressor")
-        try:
-            codec = encoding.compressor(dim).for_round(request.round)
-            price = local_price(terms, codec)
-        except InputError as error:
-            raise Refusal(f"cannot build the compressor: {error}") from None
-        rng = Key.from_seed(None).generator()
-        return price, lambda row: codec.encode(clip_rows(row, encoding.clip) / encoding.clip, rng)
 
-    def _allows_central(self, terms: Terms) -> bool:
-        encoding = terms.encoding
-        return (
-            self._trust == encoding.trust == "central" and encoding.mechanism in CENTRAL_MECHANISMS
-        )
+
+@dataclass(frozen=True)
+class _OneUpdate:
+    row: NDArray[Any]
+    on_cpu = True
+
+    def __len__(self) -> int:
+        return 1
+
+    def rows(self, clip: float, *, small: bool = False) -> Iterator[NDArray[Any]]:
+        yield clip_rows(self.row, clip) / clip
+
+    def clipped_sum(self, clip: float) -> NDArray[Any]:
+        return np.asarray(clip_rows(self.row, clip)[0])
 
 
 def _update(message: Message, context: Context, app: App, before: NDArray[Any]) -> NDArray[Any]:

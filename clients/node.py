@@ -1,19 +1,21 @@
-"""A node's work for one request: its clients' updates, each encoded, or clipped and summed."""
+"""A node's clients and model: it trains them in batches, for whichever trust model answers."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
-from fedpriv.compressors.packing import join
-from fedpriv.compressors.protocol import Chunked, Compressor
 from fedpriv.data.client_data import Batch, ClientData
 from fedpriv.errors import PayloadError
 from fedpriv.learning.learner import Health, Learner
 from fedpriv.learning.weights import Vector
 from fedpriv.numerics.randomness import Key
-from fedpriv.wire import Encoding, LocalTraining, Reply, Request
+from fedpriv.trust.seams import Indices, Train, Updates
+from fedpriv.wire import LocalTraining, Request
 
 
 class Node:
@@ -24,7 +26,10 @@ class Node:
         self._model = model
         self._device = device
         self._learner: tuple[LocalTraining, Learner] | None = None
-        self._compressor: tuple[Encoding, Compressor] | None = None
+
+    @property
+    def clients(self) -> int:
+        return self._data.clients
 
     def learner(self, training: LocalTraining) -> Learner:
         if self._learner is None or self._learner[0] != training:
@@ -33,17 +38,12 @@ class Node:
             self._learner = (training, learner)
         return self._learner[1]
 
-    def compressor(self, encoding: Encoding, dim: int) -> Compressor:
-        if self._compressor is None or self._compressor[0] != encoding:
-            self._compressor = (encoding, encoding.compressor(dim))
-        return self._compressor[1]
-
-    def answer(
+    def trainer(
         self, request: Request, weights: Vector, key: Key, health: Health | None = None
-    ) -> Reply:
+    ) -> Train:
         """A pure function of its arguments. Outside a simulation, give every call a fresh key."""
-        training, encoding, slots = request.terms.training, request.terms.encoding, request.slots
-        if training is None or (len(slots) and slots[-1] >= self._data.clients):
+        training, named = request.terms.training, request.slots
+        if training is None or (named is not None and named.max(initial=0) >= self.clients):
             raise PayloadError("the request names no training, or clients that are not here")
         learner = self.learner(training)
         if weights.shape != (learner.dim,):
@@ -51,31 +51,36 @@ class Node:
         learner.load(weights)
         size = learner.clients_per_batch(training.batch_size)
 
-        def batches() -> Iterator[tuple[Batch, np.random.Generator]]:
+        def train(slots: Indices) -> Iterator[tuple[Updates, np.random.Generator]]:
             for start in range(0, len(slots), size):
                 clients = slots[start : start + size]
                 rng = key.generator("batch", request.round, clients[0])
-                yield self._data.batch(clients, training.local_steps, training.batch_size, rng), rng
+                batch = self._data.batch(clients, training.local_steps, training.batch_size, rng)
+                yield _BatchUpdates(learner, batch, health), rng
 
-        if encoding.trust != "local":
-            total = torch.zeros(learner.dim, dtype=torch.float64, device=self._device)
-            for batch, _ in batches():
-                total += learner.clipped_sum(batch, encoding.clip, health)
-            return Reply(request.round, total.cpu().numpy().astype("<f4").tobytes())
+        return train
 
-        codec = self.compressor(encoding, learner.dim).for_round(request.round)
-        payloads, counts = [], []
-        for batch, rng in batches():
-            if self._device == "cpu" and isinstance(codec, Chunked):
-                chunks = learner.chunks(batch, health, small=True)
-                scaled = (_in_clips(rows, encoding.clip).numpy() for rows in chunks)
-                payloads.append(codec.encode_chunks(scaled, len(batch), rng))
-                counts.append(len(batch))
-                continue
-            for rows in learner.chunks(batch, health):
-                payloads.append(_encode(codec, _in_clips(rows, encoding.clip), rng))
-                counts.append(len(rows))
-        return Reply(request.round, join(payloads, counts, codec.bits))
+
+@dataclass(frozen=True)
+class _BatchUpdates:
+    learner: Learner
+    batch: Batch
+    health: Health | None
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.learner.device == "cpu"
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def rows(self, clip: float, *, small: bool = False) -> Iterator[Any]:
+        for rows in self.learner.chunks(self.batch, self.health, small=small):
+            scaled = _in_clips(rows, clip)
+            yield scaled.numpy() if self.on_cpu else scaled
+
+    def clipped_sum(self, clip: float) -> NDArray[Any]:
+        return self.learner.clipped_sum(self.batch, clip, self.health).cpu().numpy()
 
 
 def _in_clips(rows: torch.Tensor, clip: float) -> torch.Tensor:
@@ -86,11 +91,3 @@ def _in_clips(rows: torch.Tensor, clip: float) -> torch.Tensor:
     elif clip > 1:
         rows /= clip
     return rows
-
-
-def _encode(codec: Compressor, rows: torch.Tensor, rng: np.random.Generator) -> bytes:
-    if rows.is_cpu:
-        return codec.encode(rows.numpy(), rng)
-    from fedpriv.compressors.on_device import encode_tensor
-
-    return encode_tensor(codec, rows, rng)

@@ -1,25 +1,22 @@
 """A data owner's policy: what their node may do, whatever a server asks."""
 
 import hashlib
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import ConfigDict, Field, ValidationError
 
 from fedpriv import plugins
-from fedpriv.accounting.composition import composed_epsilon
-from fedpriv.clients.budget import Adjacency, Budget, Refusal, Reservation
-from fedpriv.compressors.protocol import Compressor
-from fedpriv.compressors.report_plan import plan_reports
+from fedpriv.clients.budget import Adjacency, Budget, Reservation
 from fedpriv.config import TableOptions
-from fedpriv.errors import InputError, unknown
+from fedpriv.errors import InputError, Refusal, unknown
 from fedpriv.files import check_format, read_toml
-from fedpriv.plan.frozen import trust_of
+from fedpriv.noise.samplers import SAMPLERS
+from fedpriv.trust import TRUST_MODELS, default_trust
+from fedpriv.trust.seams import Price
 from fedpriv.wire import Terms
 
 FORMAT = 1
-_MOST_PLANNED_REPORTS = 10**7
 
 _Trust = Literal["local", "shuffle", "distributed", "central", "none"]
 
@@ -38,6 +35,8 @@ class Policy(TableOptions):
     client_column: str
     mechanisms: list[str]
     models: list[str]
+    # Of the form module:Class, which the node itself runs under distributed trust.
+    schedules: list[str] = Field(default_factory=list)
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)  # by model or custom mechanism
 
     @property
@@ -62,11 +61,11 @@ class Policy(TableOptions):
     def check(self, terms: Terms) -> None:
         """Refuse terms that the owner has not allowed. It imports and builds nothing."""
         encoding, training = terms.encoding, terms.training
-        # The node adds noise only if the request says "local", so that word must fit the name.
-        allowed = encoding.mechanism in self.mechanisms
-        if not allowed or encoding.trust != trust_of(encoding.mechanism):
+        if encoding.mechanism not in self.mechanisms:
             raise Refusal(f"the owner allows only the mechanisms {self.mechanisms}")
-        self.check_trust(encoding.trust)
+        self.check_trust(encoding.trust, encoding.honest_nodes or 1)
+        if encoding.sampling not in (None, *SAMPLERS, *self.schedules):
+            raise Refusal("the owner's policy does not list that schedule")
         if training is None or training.model not in self.models:
             raise Refusal(f"the owner allows only the models {self.models}")
         # Options are arguments to the owner's code. A shipped mechanism is private with any.
@@ -92,63 +91,36 @@ def read_policy(path: Path) -> Policy:
         raise InputError(
             f"{path}: {key} {rule.replace('Input should', 'must').removeprefix('Value error, ')}"
         ) from None
-    for name in policy.mechanisms:
+    # A module:name is not imported here. A request that names it is held to the same rule.
+    for name in (name for name in policy.mechanisms if not plugins.is_reference(name)):
         try:
-            trust = trust_of(name)
+            usual = default_trust(name)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        added_by_nodes = trust == "central" and "distributed" in policy.trusts
-        if trust not in policy.trusts and not added_by_nodes:
+        if not any(TRUST_MODELS[trust].takes(name) for trust in policy.trusts):
             raise InputError(
                 f"{path}: under {name} the server sees sums without noise. Remove it, or accept "
-                f'that with trust = "{trust}"'
+                f'that with trust = "{usual.name}"'
             )
     return policy
 
 
-@dataclass(frozen=True)
-class Price:
-    """What one report costs a client or, with a reservation, what the whole plan does."""
+class Charge(TypedDict):
+    """What the ledger is told of a price."""
 
     cost: Budget
-    reservation: Reservation | None = None
+    cap: Budget
+    reservation: Any  # a Reservation, or None
+    study: str
+    trust: str
 
 
-def local_price(terms: Terms, codec: Compressor) -> Price:
-    """Read from the compressor that will run. The ε that the server claims plays no part."""
-    planned, encoding = terms.guarantee, terms.encoding
-    each = Price(Budget(codec.epsilon, codec.delta, "replacement"))
-    if planned is None or not planned.delta or not 1 < planned.reports <= _MOST_PLANNED_REPORTS:
-        return each
-    if codec.delta == 0:
-        epsilon = composed_epsilon(codec.epsilon, planned.reports, planned.delta)
-    elif encoding.mechanism == "gaussian-local":
-        plan = plan_reports(
-            encoding.mechanism,
-            dim=codec.dim,
-            reports_per_client=planned.reports,
-            epsilon_per_report=codec.epsilon,
-            delta=planned.delta,
-        )
-        if plan.delta_per_report != codec.delta:
-            return each
-        epsilon = plan.epsilon
-    else:
-        return each
-    return Price(
-        Budget(epsilon, planned.delta, "replacement"), _reservation(terms, planned.reports)
+def charge_for(terms: Terms, price: Price, cap: Budget) -> Charge:
+    plan = hashlib.sha256(terms.model_dump_json().encode()).hexdigest()[:32]
+    return Charge(
+        cost=Budget(price.epsilon, price.delta, price.adjacency),
+        cap=cap,
+        reservation=Reservation(plan, price.covers) if price.covers else None,
+        study=terms.run,
+        trust=terms.encoding.trust,
     )
-
-
-def trusted_price(terms: Terms) -> Price:
-    """The server adds the noise, so the node can only record the server's word."""
-    if terms.encoding.trust == "none":
-        return Price(Budget(float("inf")))
-    planned = terms.guarantee
-    if planned is None or planned.reports > _MOST_PLANNED_REPORTS:
-        raise Refusal("a central-DP request must state the run's ε, δ and turns")
-    return Price(Budget(planned.epsilon, planned.delta), _reservation(terms, planned.reports))
-
-
-def _reservation(terms: Terms, reports: int) -> Reservation:
-    return Reservation(hashlib.sha256(terms.model_dump_json().encode()).hexdigest()[:32], reports)

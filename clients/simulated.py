@@ -1,25 +1,64 @@
 """Nodes in a simulation: any worker can stand in for any of them."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
+import numpy as np
 import torch
 
 from fedpriv.clients.node import Node
 from fedpriv.learning.learner import Health
 from fedpriv.learning.weights import Vector
 from fedpriv.numerics.randomness import Key
-from fedpriv.wire import DIAGNOSTICS_KEY, RECORD_KEY, Record, Request
+from fedpriv.trust import accept
+from fedpriv.trust.seams import Indices, Membership, NodeSide, Train
+from fedpriv.wire import DIAGNOSTICS_KEY, RECORD_KEY, Record, Request, Terms
 
 
 @dataclass(frozen=True)
 class SimulatedNodes:
-    """A handler that holds the whole population, so a request's slots are the clients' ids."""
+    """A handler that holds the whole population, so a request's slots are the clients' ids.
+
+    Client i lives on node i mod `nodes`, unless all nodes act as `one_party`.
+    """
 
     node: Node
     key: Key
+    nodes: int = 1
+    one_party: bool = False
+    dropout: float = 0.0
+    _sides: dict[int, tuple[Terms, NodeSide, Membership | None]] = field(default_factory=dict)
 
     def __call__(self, request: Request, weights: Vector) -> dict[str, Record]:
         torch.set_num_threads(1)  # sums must round alike on every machine
         health = Health()
-        reply = self.node.answer(request, weights, self.key, health)
+        train = self.node.trainer(request, weights, self.key, health)
+        side, membership = self._side(request.terms, len(weights), request.node)
+        if membership is not None and self.dropout:
+            train = self._with_dropout(train, request)
+        reply = side.answer(request, train, membership)
         return {RECORD_KEY: reply.to_record(), DIAGNOSTICS_KEY: asdict(health)}
+
+    def _side(self, terms: Terms, dim: int, place: int) -> tuple[NodeSide, Membership | None]:
+        party = 0 if self.one_party else place
+        if party not in self._sides or self._sides[party][0] != terms:
+            peers = None
+            if (terms.encoding.honest_nodes or 1) > 1:
+                from fedpriv.trust.secure_sum import simulated_peers
+
+                peers = simulated_peers(self.key, self.nodes)[place]
+            side, membership = accept(terms, dim, peers), None
+            if side.chooses_clients:
+                slots = np.arange(party, self.node.clients, 1 if self.one_party else self.nodes)
+                membership = Membership(slots, self.key.derive("node", party), timed=False)
+            self._sides[party] = terms, side, membership
+        _, side, membership = self._sides[party]
+        if membership is not None and self.one_party:
+            membership = Membership(membership.slots, membership.key, (place, self.nodes), False)
+        return side, membership
+
+    def _with_dropout(self, train: Train, request: Request) -> Train:
+        def stays(slots: Indices) -> Indices:
+            draws = self.key.generator("dropout", request.round, request.node).random(len(slots))
+            return slots[draws >= self.dropout]
+
+        return lambda slots: train(stays(slots))

@@ -11,7 +11,7 @@ import tomli_w
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from fedpriv import plugins
-from fedpriv.errors import InputError, nearest, unknown
+from fedpriv.errors import InputError, nearest, notice, unknown
 from fedpriv.files import checked_encoding, read_toml
 
 DEFAULT_PRESET = "digits-sstq"
@@ -90,13 +90,17 @@ class TrainingConfig(_Table):
 
 class PrivacyConfig(_Table):
     mechanism: str = "sstq"
+    trust: str | None = None
+    honest_nodes: Count | None = None
     epsilon: Positive | None = None
     epsilon_per_report: Positive | None = None
+    noise_multiplier: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None
+    noise_cohort: Count | None = None
     delta: Fraction | None = None
     clip: Annotated[float, Field(ge=1e-12, le=1e12)] = 1.0
     value_bits: Count | None = None
     bands: Count | None = None
-    sampling: Literal["fixed", "poisson", "balls-in-bins"] | None = None
+    sampling: str | None = None
     noise_memory_mb: Annotated[float, Field(ge=0)] | None = None
     options: dict[str, Any] = {}
 
@@ -164,6 +168,7 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
     else:
         tables = tomllib.loads(preset_text(str(source)))
     _anchor_paths(tables, folder)
+    _drop_own_options(tables, overrides or {})
     tables = _overridden(tables, overrides or {})
     _anchor_paths(tables, Path.cwd())
     config = _validate(tables)
@@ -174,8 +179,23 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
     return config
 
 
+def _drop_own_options(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    """The options of a user's class mean nothing to a shipped mechanism that takes its place."""
+    privacy, chosen = tables.get("privacy"), overrides.get("privacy.mechanism")
+    if not isinstance(privacy, dict) or chosen is None or plugins.is_reference(str(chosen)):
+        return
+    if plugins.is_reference(str(privacy.get("mechanism"))) and privacy.pop("options", None):
+        notice(f"[privacy.options] is ignored: it belongs to {privacy['mechanism']}")
+
+
 def _code_names(config: Config) -> tuple[str, ...]:
-    return config.data.dataset, config.model.name, config.privacy.mechanism
+    return (
+        config.data.dataset,
+        config.model.name,
+        config.privacy.mechanism,
+        config.privacy.sampling or "",
+        config.privacy.trust or "",
+    )
 
 
 def checked_table_options(given: Mapping[str, Any]) -> TableOptions:
@@ -212,17 +232,19 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-_ALTERNATIVES = {
-    "privacy.epsilon": "privacy.epsilon_per_report",
-    "privacy.epsilon_per_report": "privacy.epsilon",
-    "calibration.records": "calibration.data",
-    "calibration.data": "calibration.records",
-}
+# At most one key of each group is set, so an override displaces the others.
+_ALTERNATIVES = (
+    ("privacy.epsilon", "privacy.epsilon_per_report", "privacy.noise_multiplier"),
+    ("calibration.records", "calibration.data"),
+)
 
 
 def _overridden(tables: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     displaced = {
-        other: None for key, other in _ALTERNATIVES.items() if overrides.get(key) is not None
+        other: None
+        for group in _ALTERNATIVES
+        for other in group
+        if any(overrides.get(key) is not None for key in group)
     }
     for key, value in {**displaced, **overrides}.items():
         *parents, last = key.split(".")
@@ -292,11 +314,10 @@ def _validate(tables: dict[str, Any]) -> Config:
         quoted = isinstance(value, str) and not isinstance(parse_value(value), str)
         remedy = ". Write it without quotes" if quoted else ""
         raise InputError(f"{key} {rule}, but is {value!r}{remedy}") from None
-    for key, other in _ALTERNATIVES.items():
-        table, name = key.split(".")
-        values = config.as_dict()[table]
-        if name in values and other.split(".")[1] in values:
-            raise InputError(f"{key} and {other} are both set: keep one")
+    keys = config.dotted()
+    for group in _ALTERNATIVES:
+        if len(both := [key for key in group if key in keys]) > 1:
+            raise InputError(f"{both[0]} and {both[1]} are both set: keep one")
     return config
 
 

@@ -21,6 +21,10 @@ class PayloadError(FedprivError, ValueError):
     """A payload is cut short, too long, or holds a value that no honest client sends."""
 
 
+class Refusal(FedprivError):
+    """A node will not answer a request. The text never depends on its data."""
+
+
 class Diverged(FedprivError):
     """Training produced weights or updates that are no longer finite."""
 

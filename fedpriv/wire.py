@@ -1,8 +1,9 @@
 """Versioned requests and replies, as the flat records that a Flower message carries."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,30 +20,45 @@ RECORD_KEY = "fedpriv"
 # Only a simulation's nodes send this record.
 DIAGNOSTICS_KEY = "diagnostics"
 
-Trust = Literal["local", "central", "none"]
 Record = dict[str, Any]
 
 
-class _Checked(BaseModel):
+class Checked(BaseModel):
     """Read from a peer that may be hostile: unknown fields and odd values are refused."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            field = str(error.errors()[0]["loc"][0])[:40]
+            raise PayloadError(f"the request's plan has a bad or missing {field!r}") from None
 
-class Encoding(_Checked):
+
+def left_out_unless_set(default: Any = None, **rules: Any) -> Any:
+    """A field added since version 1. Ledgers hash the terms, and peers refuse unknown fields."""
+    return Field(default=default, exclude_if=lambda value: value == default, **rules)
+
+
+class Encoding(Checked):
     """What becomes of a client's update: one private report, or part of a sum of clipped ones.
 
-    `epsilon` and `delta` are per report, under local trust. A node builds the compressor from
-    these fields and reads the cost from what it built.
+    `epsilon` and `delta` are per report. A node builds the compressor from these fields and reads
+    the cost from what it built. `details` is whatever else its trust model needs to know.
     """
 
-    trust: Trust
+    trust: Annotated[str, Field(max_length=200)]
     mechanism: str
     clip: Annotated[float, Field(ge=1e-12, le=1e12)]
     epsilon: Annotated[float, Field(ge=0)] = 0.0
     delta: Annotated[float, Field(ge=0, lt=1)] = 0.0
     frame_seed: Annotated[int, Field(ge=0)] = 0
     options: dict[str, Any] = {}
+    sampling: str | None = left_out_unless_set(max_length=200)
+    honest_nodes: int | None = left_out_unless_set(ge=1)
+    details: dict[str, Any] = left_out_unless_set({})
 
     def compressor(self, dim: int) -> Compressor:
         return make_compressor(
@@ -55,7 +71,7 @@ class Encoding(_Checked):
         )
 
 
-class LocalTraining(_Checked):
+class LocalTraining(Checked):
     """How a client computes its update. The bounds cap the work for one client."""
 
     model: str
@@ -65,7 +81,7 @@ class LocalTraining(_Checked):
     batch_size: Annotated[int, Field(ge=1, le=4096)] = 1
 
 
-class Guarantee(_Checked):
+class Guarantee(Checked):
     """What the whole run costs a client, who takes part at most `reports` times."""
 
     epsilon: Annotated[float, Field(gt=0)]
@@ -73,7 +89,7 @@ class Guarantee(_Checked):
     reports: Annotated[int, Field(ge=1)]
 
 
-class Terms(_Checked):
+class Terms(Checked):
     """The part of a request that is the same in every round of a run."""
 
     run: Annotated[str, Field(max_length=64)]
@@ -84,56 +100,87 @@ class Terms(_Checked):
 
 @dataclass(frozen=True)
 class Request:
-    """Asks a node for one round's work from some of its clients, named by their slots on it."""
+    """Asks a node for one round's work from some of its clients, named by their slots on it.
+
+    Without `slots` the node chooses. `first` is the number of its first report in the round, which
+    public coins follow. `node` tells a simulation's worker which node it stands in for.
+    """
 
     terms: Terms
     round: int
-    slots: NDArray[np.int64]
+    slots: NDArray[np.int64] | None
+    first: int = 0
+    node: int = 0
+
+    @property
+    def named(self) -> NDArray[np.int64]:
+        if self.slots is None:
+            raise PayloadError("under this trust model a request must name its clients")
+        return self.slots
+
+    def digest(self, prefix: bytes, weights: NDArray[np.float32]) -> bytes:
+        """Identifies all that an answer depends on, but the round and the node's own data."""
+        digest = hashlib.sha256(prefix + self.terms.model_dump_json().encode() + weights.tobytes())
+        digest.update(b"" if self.slots is None else self.slots.tobytes())
+        digest.update(f"first {self.first}".encode() if self.first else b"")
+        return digest.digest()
 
     def to_record(self) -> Record:
-        return {
+        record: Record = {
             "version": VERSION,
             "terms": self.terms.model_dump_json(),
             "round": self.round,
-            "slots": self.slots.astype("<u4").tobytes(),
         }
+        if self.slots is not None:
+            record["slots"] = self.slots.astype("<u4").tobytes()
+        numbers = {"first": self.first, "node": self.node}
+        return record | {name: number for name, number in numbers.items() if number}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Request":
-        _check_fields(record, {"terms": str, "round": int, "slots": bytes})
+        optional = {"slots": bytes, "first": int, "node": int}
+        _check_fields(record, {"terms": str, "round": int}, optional)
         try:
             terms = Terms.model_validate_json(record["terms"])
-            slots = np.frombuffer(record["slots"], "<u4").astype(np.int64)
+            slots = np.frombuffer(record.get("slots", b""), "<u4").astype(np.int64)
         except (ValidationError, ValueError):
             raise PayloadError("the request's terms or clients are malformed") from None
         if record["round"] < 1 or np.any(np.diff(slots) <= 0):
             raise PayloadError("a request needs a round from 1, and rising client slots")
-        return cls(terms, record["round"], slots)
+        named = slots if "slots" in record else None
+        return cls(terms, record["round"], named, record.get("first", 0), record.get("node", 0))
 
 
 @dataclass(frozen=True)
 class Reply:
-    """The packed reports of all requested clients in order, or their sum as float32."""
+    """Packed reports in order, or a sum. `reports` is set where the server cannot know it."""
 
     round: int
     payload: bytes
+    reports: int | None = None
 
     def to_record(self) -> Record:
-        return {"version": VERSION, "round": self.round, "payload": self.payload}
+        record: Record = {"version": VERSION, "round": self.round, "payload": self.payload}
+        return record if self.reports is None else record | {"reports": self.reports}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Reply":
-        _check_fields(record, {"round": int, "payload": bytes})
-        return cls(record["round"], record["payload"])
+        _check_fields(record, {"round": int, "payload": bytes}, {"reports": int})
+        return cls(record["round"], record["payload"], record.get("reports"))
 
 
-def _check_fields(record: Mapping[str, Any], types: dict[str, type]) -> None:
+def _check_fields(
+    record: Mapping[str, Any], required: dict[str, type], optional: dict[str, type]
+) -> None:
     if record.get("version") != VERSION:
         raise PayloadError(f"the message is not of wire version {VERSION}: use one fedpriv release")
-    if set(record) != {"version", *types} or any(
-        type(record[name]) is not kind for name, kind in types.items()
+    types = {"version": int, **required, **optional}
+    if not required.keys() <= set(record) or any(
+        type(value) is not types.get(name) for name, value in record.items()
     ):
-        raise PayloadError(f"the message must hold exactly: version, {', '.join(types)}")
+        raise PayloadError(f"the message must hold exactly: version, {', '.join(required)}")
+    if any(types[name] is int and not 0 <= record.get(name, 0) < 2**40 for name in optional):
+        raise PayloadError("a count in the message is out of range")
 
 
 def flatten(arrays: Iterable[NDArray[Any]]) -> NDArray[np.float32]:

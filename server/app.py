@@ -78,7 +78,7 @@ def _train(
 
 def _log(session: Session, realised: Line, metrics: Line) -> Line:
     plan, round = session.plan, session.progress.round
-    line: Line = {"round": round, "epsilon": plan.epsilon_after(round)}
+    line: Line = {"round": round, "epsilon": plan.privacy.epsilon_after(round)}
     if plan.secret_schedule:
         reports, uplink_bytes = planned_traffic(plan)
         line |= {"reports": reports, "bytes": uplink_bytes, "seconds": None}

@@ -14,16 +14,16 @@ from fedpriv.learning.isolation import private_copy
 from fedpriv.learning.learner import Learner
 from fedpriv.learning.models import OBJECT, build_model, checked
 from fedpriv.numerics.randomness import Key
-from fedpriv.plan.frozen import trust_of
 from fedpriv.server.calibration.in_run import checked_calibration
 from fedpriv.server.session import Task
+from fedpriv.trust import resolve_trust
 
 
 def prepare(
     config: Config, model: nn.Module | None = None, dataset: Dataset | None = None, rows: Any = None
 ) -> tuple[Task, ClientData]:
     """The server's part and the clients' part. A `model` that is passed in is left untouched."""
-    trust_of(config.privacy.mechanism)  # a mistyped name should not wait for the data
+    resolve_trust(config.privacy, quiet=True)  # a mistyped name should not wait for the data
     if model is not None:
         config = config.replace({"model.name": OBJECT, "model.options": {}})
     federation = federate(dataset or load_dataset(config, rows), config)

@@ -12,6 +12,7 @@ from fedpriv.data.examples import Examples, Schema
 from fedpriv.errors import InputError, notice
 from fedpriv.learning.metrics import evaluate
 from fedpriv.learning.weights import get_weights, set_weights
+from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.numerics.randomness import Key
 from fedpriv.plan.defaults import make_plan
 from fedpriv.plan.frozen import Plan
@@ -41,6 +42,7 @@ class Task:
     caveats: tuple[str, ...] = ()
     data_fingerprint: int = 0
     spend_book: SpendBook | None = None  # a deployment's, whose calibration records outlive a run
+    node_sizes: tuple[int, ...] | None = None  # a deployment's
 
     @property
     def dim(self) -> int:
@@ -60,7 +62,7 @@ class Session:
     @property
     def withheld(self) -> tuple[str, ...]:
         """Counts that depend on clients' data. Where noise is real, they stay in `state/`."""
-        protects = self.plan.config.seed is None and self.plan.trust != "none"
+        protects = self.plan.config.seed is None and self.plan.privacy.guarantee is not None
         return ("failed", "zero") if protects else ()
 
     def evaluate(self, examples: Examples) -> dict[str, float | None]:
@@ -71,13 +73,10 @@ class Session:
 def plan_task(task: Task, folder: RunFolder | None = None) -> Plan:
     """The plan; for a folder that holds a run, that run's, if nothing has changed since."""
     if folder is None or not folder.config_file.exists():
-        return make_plan(task.config, clients=task.clients, dim=task.dim, schema=task.schema)
+        return _plan(task, None)
     state = State(folder)
     secrets = None if state.finished else state.read_secrets()
-    noise = secrets.noise if secrets else None
-    plan = make_plan(
-        task.config, clients=task.clients, dim=task.dim, schema=task.schema, noise=noise
-    )
+    plan = _plan(task, secrets.noise if secrets else None)
     _check_same_config(folder, plan.config)
     if secrets and secrets.fingerprint != _fingerprint(task):
         raise InputError(
@@ -85,6 +84,17 @@ def plan_task(task: Task, folder: RunFolder | None = None) -> Plan:
             "Restore them, or begin a new run in a new folder"
         )
     return plan
+
+
+def _plan(task: Task, noise: NoisePlan | None) -> Plan:
+    return make_plan(
+        task.config,
+        clients=task.clients,
+        dim=task.dim,
+        schema=task.schema,
+        noise=noise,
+        node_sizes=task.node_sizes,
+    )
 
 
 def _fingerprint(task: Task) -> str:
@@ -107,7 +117,7 @@ def open_session(task: Task, plan: Plan, folder: RunFolder, began: float | None 
     state = State(folder)
     secrets = state.read_secrets()
     if secrets is None:
-        secrets = Secrets(Key.from_seed(plan.config.seed), plan.noise, _fingerprint(task))
+        secrets = Secrets(Key.from_seed(plan.config.seed), plan.privacy.stored, _fingerprint(task))
         folder.write_config(plan.config)
     # Also on resuming: a plan in an earlier format must be stored anew before another round.
     state.write_secrets(secrets)
@@ -159,7 +169,7 @@ def _summary(session: Session, model_sha256: str) -> dict[str, Any]:
         "rounds": plan.rounds,
         "clients": plan.clients,
         "parameters": plan.dim,
-        "bits_per_report": plan.bits_per_report,
+        "bits_per_report": plan.privacy.bits_per_report,
         **realised,
         "privacy": privacy_statement(plan, task.caveats),
         "model_sha256": model_sha256,

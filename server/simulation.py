@@ -94,10 +94,12 @@ def simulation_apps(
     session: Session, data: ClientData, on_round: OnRound | None = None
 ) -> tuple[ServerApp, ClientApp]:
     """The two apps. They run on any Flower Grid that has the plan's number of nodes."""
-    node = Node(data, session.task.model, session.plan.config.training.device)
+    plan, training = session.plan, session.plan.config.training
+    node, key = Node(data, session.task.model, training.device), session.key.derive("clients")
+    nodes = SimulatedNodes(node, key, plan.nodes, plan.trust.one_party, training.dropout)
     return (
         build_server_app(session, _cohorts(session), on_round=on_round, simulated=True),
-        build_client_app(SimulatedNodes(node, session.key.derive("clients"))),
+        build_client_app(nodes),
     )
 
 
@@ -105,7 +107,9 @@ def _cohorts(session: Session) -> Cohorts:
     """Client i lives on node i mod nodes, which spreads every round evenly."""
     plan, sampler = session.plan, session.plan.sampler(session.key)
 
-    def cohorts(round: int, grid: Grid) -> dict[int, NDArray[np.int64]]:
+    def cohorts(round: int, grid: Grid) -> dict[int, NDArray[np.int64] | None]:
+        if plan.trust.nodes_choose:
+            return dict.fromkeys(_node_ids(grid, plan.nodes))
         cohort = sampler.cohort(round)
         if plan.config.training.dropout:
             draws = session.key.generator("dropout", round).random(len(cohort))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from fedpriv.compressors.protocol import whole_number
 from fedpriv.compressors.registry import LOCAL_MECHANISMS, is_local
 from fedpriv.config import Config
 from fedpriv.errors import Diverged, FedprivError, InputError, notice, unknown
-from fedpriv.noise.noise_plan import CENTRAL_MECHANISMS
+from fedpriv.noise.mechanisms import CENTRAL_MECHANISMS
 from fedpriv.numerics.randomness import Key
 from fedpriv.plan.defaults import make_plan
 from fedpriv.plan.frozen import Plan
@@ -89,7 +88,7 @@ class _PlannedStrategy(Strategy):
             self._say_once("some replies hold no valid report. Does the ClientApp have PrivacyMod?")
         if not np.isfinite(flatten(array.numpy() for array in arrays.values())).all():
             raise Diverged(f"the weights overflowed in round {server_round}. Lower learning_rate")
-        metrics["epsilon"] = float(plan.epsilon_after(server_round) or 0)
+        metrics["epsilon"] = float(plan.privacy.epsilon_after(server_round) or 0)
         return arrays, metrics
 
     def _say_once(self, text: str) -> None:
@@ -220,13 +219,10 @@ def _plan(config: Config, nodes: int, dim: int) -> Plan:
             f"nodes_per_round is {config.training.clients_per_round:,}, but {nodes:,} nodes are "
             "connected. Lower it, or set `nodes` to the number to wait for"
         )
-    plan = make_plan(config, clients=nodes, dim=dim, warn=False)
-    if config.training.learning_rate is None:
-        # The nodes have already taken their steps, so a rate above 1 would overshoot.
-        rate = min(1.0, plan.config.training.learning_rate or 1.0)
-        plan = replace(plan, config=plan.config.replace({"training.learning_rate": rate}))
-    if (ratio := plan.noise_to_signal) > 1:
-        needed = float(f"{nodes * (2 * ratio) ** (2 if plan.trust == 'local' else 1):.2g}")
+    # The nodes have already taken their steps, so a rate above 1 would overshoot.
+    plan = make_plan(config, clients=nodes, dim=dim, most_rate=1.0, warn=False)
+    if (ratio := plan.privacy.noise_to_signal) > 1:
+        needed = float(f"{nodes * (2 * ratio) ** (2 if plan.trust.sends_reports else 1):.2g}")
         notice(
             f"{nodes:,} clients are too few for this noise: it is {ratio:.3g} times the most that "
             f"their updates can add up to. About {needed:,.0f} would do. Raise epsilon, train "

@@ -20,31 +20,32 @@ from numpy.typing import NDArray
 from fedpriv.errors import FedprivError, PayloadError
 from fedpriv.learning.optimizers import ServerOptimizer, Vector
 from fedpriv.numerics.randomness import Key
-from fedpriv.numerics.rounding import grid_step
 from fedpriv.plan.frozen import Plan
-from fedpriv.strategies.aggregators import Aggregator, Contribution, ReportAggregator, SumAggregator
+from fedpriv.trust.seams import Contribution, MissingNodes, ServerSide
 from fedpriv.wire import RECORD_KEY, WEIGHTS_KEY, Reply, Request, Terms, flatten
 
-# For a round: the slots of the clients to ask on each Flower node. Sums follow this order.
-Cohorts = Callable[[int, Grid], Mapping[int, NDArray[np.int64]]]
+# For a round: the slots of the clients to ask on each Flower node, or None where the node
+# chooses. Sums follow this order.
+Cohorts = Callable[[int, Grid], Mapping[int, NDArray[np.int64] | None]]
 
 
 class RoundStrategy(Strategy):
     """Each round runs once, in order, and within the optimiser's planned rounds.
 
     `aggregate_train` gives the realised `reports`, `bytes`, `dropped` payloads and `absent` nodes.
+    If it raises MissingNodes, nothing has changed, and the round may be asked for again.
     """
 
     def __init__(
-        self, terms: Terms, aggregator: Aggregator, optimizer: ServerOptimizer, cohorts: Cohorts
+        self, terms: Terms, server: ServerSide, optimizer: ServerOptimizer, cohorts: Cohorts
     ) -> None:
         self.terms = terms
-        self.aggregator = aggregator
+        self.server = server
         self.optimizer = optimizer
         self.cohorts = cohorts
         self.finished_round = 0
         self._sent = ArrayRecord()
-        self._asked: dict[int, int] = {}
+        self._asked: dict[int, Request] = {}
 
     def _check_turn(self, round: int) -> None:
         if round > self.optimizer.rounds:
@@ -62,13 +63,19 @@ class RoundStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         self._check_turn(server_round)
-        cohorts = {n: slots for n, slots in self.cohorts(server_round, grid).items() if len(slots)}
+        due = self.cohorts(server_round, grid).items()
+        cohorts = {node: slots for node, slots in due if slots is None or len(slots)}
+        sizes = [0 if slots is None else len(slots) for slots in cohorts.values()]
+        firsts = self.server.first_reports(server_round, sizes)
         self._sent = arrays
-        self._asked = {node: len(slots) for node, slots in cohorts.items()}
+        self._asked = {
+            node: Request(self.terms, server_round, slots, firsts[place], place * (slots is None))
+            for place, (node, slots) in enumerate(cohorts.items())
+        }
         config = ConfigRecord({**config, "server-round": server_round})
         messages = []
-        for node, slots in cohorts.items():
-            request = ConfigRecord(Request(self.terms, server_round, slots).to_record())
+        for node, asked in self._asked.items():
+            request = ConfigRecord(asked.to_record())
             content = RecordDict({WEIGHTS_KEY: arrays, "config": config, RECORD_KEY: request})
             messages.append(Message(content, node, MessageType.TRAIN, group_id=str(server_round)))
         return messages
@@ -77,24 +84,23 @@ class RoundStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
         self._check_turn(server_round)
-        self.finished_round = server_round
-        first: dict[int, Message] = {}
+        offered: dict[int, Contribution] = {}
         for reply in replies:
-            if reply.metadata.src_node_id in self._asked and reply.has_content():
-                first.setdefault(reply.metadata.src_node_id, reply)
-        offered = [
-            Contribution(clients, _payload(first[node], server_round))
-            for node, clients in self._asked.items()
-            if node in first
-        ]
-        mean, sound = self.aggregator.mean(server_round, offered)
+            node = reply.metadata.src_node_id
+            if node in self._asked and node not in offered and reply.has_content():
+                offered[node] = _contribution(reply, self._asked[node])
+        if missing := [node for node in self._asked if self.server.lacks(offered.get(node))]:
+            raise MissingNodes(server_round, missing)
+        self.finished_round = server_round
+        in_order = [offered[node] for node in self._asked if node in offered]
+        mean, reports, dropped = self.server.estimate(server_round, in_order)
         before = {name: array.numpy() for name, array in self._sent.items()}
         weights = self.optimizer.step(server_round, flatten(before.values()), mean)
         return _unflatten(weights, before), MetricRecord(
             {
-                "reports": sum(part.clients for part in sound),
-                "bytes": sum(len(part.payload) for part in offered),
-                "dropped": len(offered) - len(sound),
+                "reports": reports,
+                "bytes": sum(len(part.payload) for part in in_order),
+                "dropped": dropped,
                 "absent": len(self._asked) - len(offered),
             }
         )
@@ -117,26 +123,23 @@ class RoundStrategy(Strategy):
 
 
 def strategy_for(plan: Plan, key: Key, cohorts: Cohorts) -> RoundStrategy:
-    terms, clip = plan.terms(key), plan.config.privacy.clip
-    aggregator: Aggregator
-    if plan.trust == "local":
-        aggregator = ReportAggregator(terms.encoding.compressor(plan.dim), clip)
-    else:
-        noise = plan.noise.stream(key.derive("noise"), plan.dim) if plan.noise else None
-        step = grid_step(plan.noise.noise_multiplier) if plan.noise else 0.0
-        aggregator = SumAggregator(plan.dim, clip, plan.expected_cohort, noise, step)
-    return RoundStrategy(terms, aggregator, plan.optimizer(), cohorts)
+    return RoundStrategy(plan.terms(key), plan.privacy.server(key), plan.optimizer(), cohorts)
 
 
-def _payload(message: Message, round: int) -> bytes:
-    """Empty, which no aggregator accepts, unless the message is a reply to this round."""
+def _contribution(message: Message, asked: Request) -> Contribution:
+    """With an empty payload, which counts as unsound, unless it is a reply to this round."""
     # Flower's `config_records` would tie the payload into a cycle, and keep it past its round.
     record = message.content.get(RECORD_KEY)
+    named = None if asked.slots is None else len(asked.slots)
     try:
         reply = Reply.from_record(record if isinstance(record, ConfigRecord) else {})
     except PayloadError:
-        return b""
-    return reply.payload if reply.round == round else b""
+        reply = None
+    if reply is None or reply.round != asked.round:
+        return Contribution(named or 1, b"")
+    # A node leaves out those with no budget left, but never adds clients to those named.
+    counts = [count for count in (named, reply.reports) if count is not None]
+    return Contribution(min(counts, default=0), reply.payload, asked.first)
 
 
 def _unflatten(weights: Vector, like: Mapping[str, NDArray[np.generic]]) -> ArrayRecord:

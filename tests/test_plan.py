@@ -7,7 +7,7 @@ from fedpriv.config import load_config, preset_names
 from fedpriv.errors import InputError
 from fedpriv.numerics.randomness import Key
 from fedpriv.plan.defaults import make_plan
-from fedpriv.plan.frozen import trust_of
+from fedpriv.trust import resolve_trust
 
 
 def plan_for(clients=1000, dim=50, **keys):
@@ -27,7 +27,7 @@ def test_a_client_in_k_rounds_spends_a_kth_in_each(clients, cohort, rounds):
     for round in range(1, rounds + 1):
         np.add.at(visits, plan.sampler(key).cohort(round), 1)
         spent = visits * cost
-        assert plan.epsilon_after(round) == pytest.approx(spent.max(), rel=1e-6)
+        assert plan.privacy.epsilon_after(round) == pytest.approx(spent.max(), rel=1e-6)
     assert cost == pytest.approx(4 / visits.max(), rel=1e-6)
     assert spent.max() <= 4 * (1 + 1e-12)
 
@@ -36,7 +36,7 @@ def test_epsilon_per_report_adds_up_to_the_stated_epsilon():
     plan = plan_for(
         privacy__epsilon_per_report=0.5, training__rounds=30, training__clients_per_round=100
     )
-    assert plan.guarantee.epsilon == pytest.approx(1.5)
+    assert plan.privacy.guarantee.epsilon == pytest.approx(1.5)
 
 
 @pytest.mark.parametrize("mechanism", ["sstq", "gaussian-local", "bisr", "blt", "dp-sgd", "none"])
@@ -44,7 +44,7 @@ def test_a_filled_config_plans_to_itself(mechanism):
     plan = plan_for(privacy__mechanism=mechanism)
     again = make_plan(plan.config, clients=plan.clients, dim=plan.dim)
     assert again.config == plan.config
-    assert again.guarantee == plan.guarantee
+    assert again.privacy.guarantee == plan.privacy.guarantee
 
 
 def test_keys_of_another_mechanism_are_ignored_with_a_notice(notices):
@@ -71,7 +71,7 @@ def test_validation_does_not_make_clients_report_twice():
     plan = plan_for(
         clients=900, data__clients=1000, training__rounds=10, training__clients_per_round=100
     )
-    assert (plan.clients_per_round, plan.reports_after(10)) == (90, 1)
+    assert (plan.clients_per_round, plan.privacy.sampler.turns_after(10)) == (90, 1)
 
 
 @pytest.mark.parametrize(
@@ -98,4 +98,4 @@ def test_the_request_reveals_no_key_and_frames_differ_between_runs():
 
 @pytest.mark.parametrize("preset", preset_names())
 def test_every_preset_names_a_mechanism(preset):
-    assert trust_of(load_config(preset).privacy.mechanism) in ("local", "central")
+    assert resolve_trust(load_config(preset).privacy).adjacency

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpriv.clients.budget import Account, Adjacency, Budget, Refusal, Reservation, charged, paid
+from fedpriv.clients.budget import Account, Adjacency, Budget, Reservation, charged, paid
 from fedpriv.clients.ledger import runs, tables
 from fedpriv.clients.ledger.file import LedgerError, LedgerFile
 from fedpriv.clients.ledger.runs import Run
+from fedpriv.errors import Refusal
 
 __all__ = ["Answered", "Ledger", "LedgerError", "Released", "Run", "Usage"]
 

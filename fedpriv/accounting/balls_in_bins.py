@@ -24,6 +24,10 @@ _MOST_SLOTS = 1024
 # Counted in numbers drawn and not in seconds, so that every machine reaches the same plan.
 _WORK = 4e8
 _ROUGH_WORK, _PILOT_WORK, _BATCH_WORK = 2.5e5, 2.5e6, 1e5
+# Confirming a claim takes a second or more, so this many would take years.
+_CLAIMS = 1e8
+_CONFIRMING_EFFORT = 8.0
+_LARGEST_EPSILON = 500.0
 
 
 @dataclass(frozen=True)
@@ -104,9 +108,7 @@ def estimate_sigma(gram: Array, epsilon: float, delta: float, effort: float = 1.
 
 def verified_sigma(gram: Array, epsilon: float, delta: float, effort: float = 1.0) -> Amplified:
     """A noise multiplier that gives (ε, δ)-DP, at most the one without amplification."""
-    # Rounded, so that the last bits of a machine's arithmetic do not choose other samples.
-    name = f"{len(gram)} {gram.sum():.5e} {epsilon!r} {delta!r}"
-    rng = np.random.default_rng(int.from_bytes(hashlib.sha256(name.encode()).digest()))
+    rng = _repeatable(gram, epsilon, delta)
     search = _Search(gram, epsilon, delta, effort, _PILOT_WORK, rng)
     candidate = search.candidate()
     for attempt in range(ATTEMPTS):
@@ -116,6 +118,51 @@ def verified_sigma(gram: Array, epsilon: float, delta: float, effort: float = 1.
         if search.verify(sigma, rng):
             return Amplified(sigma, candidate.limited)
     return Amplified(search.unamplified, True)
+
+
+def verified_epsilon(
+    gram: Array, sigma: float, delta: float, unamplified: float, effort: float = 1.0
+) -> float:
+    """An ε that noise of this multiplier gives, at most the `unamplified` one."""
+    if len(gram) == 1 or not 0 < unamplified < _LARGEST_EPSILON:
+        return unamplified
+    # The σ that an ε needs is close to a power of it, so a few secant steps find the candidate.
+    epsilon, slope, before = unamplified / 2, -1.0, None
+    for _ in range(6):
+        gap = math.log(estimate_sigma(gram, epsilon, delta, effort) / sigma)
+        if abs(gap) < 0.003:
+            break
+        if before is not None and before[0] != epsilon:
+            slope = min(-0.1, (gap - before[1]) / math.log(epsilon / before[0]))
+        before = epsilon, gap
+        epsilon = min(unamplified, max(epsilon / 10, epsilon * math.exp(-gap / slope)))
+    rng = _repeatable(gram, f"{sigma:.5e}", delta)
+    for attempt in range(ATTEMPTS):
+        candidate = float(f"{epsilon * _MARGIN ** (3**attempt):.4g}")
+        if candidate >= unamplified:
+            break
+        if _Search(gram, candidate, delta, effort, _PILOT_WORK, rng).verify(sigma, rng):
+            return candidate
+    return unamplified
+
+
+def confirms(
+    gram: Array, sigma: float, epsilon: float, delta: float, rng: np.random.Generator
+) -> bool:
+    """Whether somebody else's (ε, δ) passes our own tests.
+
+    They may put forward one false claim after another, so δ covers the tests of `_CLAIMS` claims.
+    """
+    if len(gram) == 1 or not epsilon < _LARGEST_EPSILON or sigma < noise_floor(epsilon, delta) / 2:
+        return False
+    search = _Search(gram, epsilon, delta, _CONFIRMING_EFFORT, _PILOT_WORK, rng, _CLAIMS)
+    return any(search.verify(sigma, rng) for _ in range(ATTEMPTS))
+
+
+def _repeatable(gram: Array, target: object, delta: float) -> np.random.Generator:
+    # Rounded, so that the last bits of a machine's arithmetic do not choose other samples.
+    name = f"{len(gram)} {gram.sum():.5e} {target!r} {delta!r}"
+    return np.random.default_rng(int.from_bytes(hashlib.sha256(name.encode()).digest()))
 
 
 class _Search:
@@ -129,10 +176,12 @@ class _Search:
         effort: float,
         pilot_work: float,
         rng: np.random.Generator,
+        claims: float = 1,
     ) -> None:
         slots = len(gram)
         self._gram, self._epsilon, self._root = gram, epsilon, gram_root(gram)
-        self._target, self._failure = split_delta(delta)
+        self._target, failure = split_delta(delta)
+        self._failure = failure / claims
         self._pilot = draw(self._root, int(pilot_work / min(max(slots, 20), 250)), rng)
         self._affordable = effort * _WORK / (10 + slots + slots**2 / 500)
         self.unamplified = math.sqrt(gram[0, 0]) * gaussian_sigma(epsilon, delta)

@@ -36,6 +36,12 @@ def gaussian_epsilon(sigma: float, delta: float) -> float:
     return _least(lambda epsilon: _log_delta(sigma, epsilon) <= math.log(delta))
 
 
+def gaussian_epsilon_near(sigma: float, delta: float, claimed: float) -> float:
+    """The same, or `claimed` where that holds too and only rounding put the result above it."""
+    found = gaussian_epsilon(sigma, delta)
+    return claimed if claimed < found and _log_delta(sigma, claimed) <= math.log(delta) else found
+
+
 def noise_floor(epsilon: float, delta: float) -> float:
     """Where a search for amplified noise stops going down.
 

@@ -88,7 +88,7 @@ def _quality(metrics: dict[str, Any]) -> list[Row]:
 
 
 def _privacy_rows(privacy: dict[str, Any]) -> list[Row]:
-    if privacy["trust"] == "none":
+    if privacy["epsilon"] is None:
         return [("privacy", "none")]
     budget = f"ε = {privacy['epsilon']:.6g}, δ = {privacy['delta']:g} per client, for the whole run"
     model = f"{privacy['mechanism']}: {privacy['trust']} DP, {privacy['adjacency']} adjacency"
@@ -128,18 +128,23 @@ def _plan_rows(plan: dict[str, Any]) -> list[Row]:
         ("uplink", f"{plan['uplink_bytes']:,} bytes"),
         ("learning rate", plan["learning_rate"]),
     ]
-    if privacy["trust"] == "local":
+    if "noise_per_round" in plan:
         rows += [
             ("ε per report", plan["epsilon_per_report"]),
             ("expected noise", f"{plan['noise_per_round']:.3g} × clip in a round's mean, in norm"),
         ]
-    if privacy["trust"] == "central":
-        rows += [(name.replace("_", " "), privacy[name]) for name in _NOISE_FIGURES]
+    rows += [(name.replace("_", " "), privacy[name]) for name in _NOISE_FIGURES if name in privacy]
     rows.append(("noise to signal", f"{plan['noise_to_signal']:.3g} over the run; keep it below 1"))
     if shuffled := plan.get("if_shuffled"):
-        what_if = "central ε = {epsilon:.3g} at δ = {delta:g} (a what-if: fedpriv runs no shuffler)"
+        what_if = "central ε = {epsilon:.3g} at δ = {delta:g} (a what-if: see privacy.trust)"
         rows.append(("if shuffled", what_if.format(**shuffled)))
+    if deployed := plan.get("if_deployed"):
+        what_if = (
+            "on {nodes} equal nodes, ε per report must fall to {epsilon_per_report:.3g}, or the "
+            "run's ε would be {epsilon_with_these_reports:.3g}"
+        )
+        rows.append(("if deployed", what_if.format(**deployed)))
     return rows
 
 
-_NOISE_FIGURES = ("separation", "bands", "noise_multiplier", "rmse")
+_NOISE_FIGURES = ("separation", "bands", "noise_multiplier", "rmse", "honest_nodes")

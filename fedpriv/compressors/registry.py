@@ -80,6 +80,10 @@ def takes_option(name: str, option: str) -> bool:
     return _takes(_builder(name), option)
 
 
+def is_compressor_option(option: str) -> bool:
+    return any(takes_option(name, option) for name in _BUILDERS)
+
+
 def used_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that this compressor takes. Another's get a notice, and the rest are refused."""
     used = {}
@@ -90,7 +94,7 @@ def used_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if takes_option(name, key):
             used[key] = value
-        elif any(takes_option(other, key) for other in _BUILDERS):
+        elif is_compressor_option(key):
             notice(f"{name} does not use {key}, so it is ignored")
         elif own := [p for p in _parameters(_builder(name)) if p not in _COMMON]:
             raise unknown(f"{name} option", key, own)

@@ -11,6 +11,10 @@ from fedpriv.noise.workload import Workload
 
 Shape = Literal["inverse-banded", "banded", "buffered"]
 
+# Beyond this, the public grid would be finer than 2⁻³⁰ of a round's noise.
+_LARGEST_SPREAD = 2.0**19
+_LARGEST_RESIDUAL = 1e-8
+
 
 @dataclass(frozen=True)
 class Factorization:
@@ -42,6 +46,26 @@ class Factorization:
             weights = np.concatenate([[1.0], weights @ powers(np.array(self.rates), rounds - 1)])
         return series.padded(weights, rounds), series.inverse(weights, rounds)
 
+    def spread(self, rounds: int) -> float:
+        """The largest deviation of a round's noise, for a multiplier of 1."""
+        return float(np.linalg.norm(self.expand(rounds)[1]))
+
+    def fault(self, rounds: int) -> str | None:
+        """Why coefficients from elsewhere cannot be accounted, or drawn safely, if they cannot."""
+        if self.shape == "buffered":
+            if len(self.rates) != len(self.weights) or not all(0 < r <= 1 for r in self.rates):
+                return "each buffer needs a rate above 0 and at most 1"
+        elif self.weights[:1] != (1.0,) or self.rates or len(self.weights) > rounds:
+            return "the first coefficient must be 1, and there is at most one for each round"
+        with np.errstate(all="ignore"):
+            strategy, noise = self.expand(rounds)
+            residual = np.abs(series.multiply(strategy, noise, rounds)[1:]).sum()
+            if not np.linalg.norm(noise) <= _LARGEST_SPREAD:
+                return "its noise grows from round to round, until the fresh draws are lost in it"
+            if not residual <= _LARGEST_RESIDUAL or not np.isfinite(strategy @ strategy):
+                return "the coefficients of C grow too fast for its sensitivity to be worked out"
+        return None
+
 
 def powers(rates: Series, length: int) -> Series:
     """A row 1, θ, θ², … for each rate θ."""
@@ -51,6 +75,24 @@ def powers(rates: Series, length: int) -> Series:
 def bisr(workload: Workload, bands: int) -> Factorization:
     """Banded inverse square root (arXiv 2505.12128): C⁻¹ is the first bands of A^(−½)."""
     return Factorization("inverse-banded", tuple(workload.power(-0.5, bands).tolist()))
+
+
+@dataclass(frozen=True)
+class Bifr:
+    """Banded inverse fractional root (arXiv 2605.18379): C⁻¹ is the first bands of A^(−γ).
+
+    γ = ½ is BISR. It has the form of a user's own noise, and is accounted like one.
+    """
+
+    bands: int
+    gamma: float
+
+    def inverse_coefficients(
+        self, rounds: int, separation: int, momentum: float, decay: float
+    ) -> Series:
+        if not 0 <= self.gamma <= 1:
+            raise ValueError(f"gamma must be from 0 to 1, but is {self.gamma}")
+        return Workload(rounds, separation, momentum, decay).power(-self.gamma, self.bands)
 
 
 def bsr(workload: Workload, bands: int) -> Factorization:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.noise.factorizations import Factorization
-from fedpriv.noise.sampling import check_round
+from fedpriv.noise.samplers.sampler import check_round
 from fedpriv.numerics.jit import kernel
 from fedpriv.numerics.randomness import Key
 
@@ -41,7 +41,7 @@ class NoiseStream:
         buffered: bool = True,
         float32_rounds: int = 0,
     ) -> None:
-        self._shape, self._scale = factorization.shape, scale
+        self._shape, self.scale = factorization.shape, scale
         self._weights, self._rates = np.array(factorization.weights), np.array(factorization.rates)
         self._rounds, self._key, self._dim = rounds, key, dim
         self._float32_rounds = float32_rounds
@@ -86,7 +86,7 @@ class NoiseStream:
                 else:
                     generator.standard_normal(out=row)
             sums = self._filter(round, lags, fresh, past)
-            np.multiply(sums, self._scale, out=noise[first : first + size])
+            np.multiply(sums, self.scale, out=noise[first : first + size])
         if round <= self._float32_rounds:
             for values in (noise, *self._past):
                 values[:] = values.astype(np.float32)

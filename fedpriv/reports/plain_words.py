@@ -1,51 +1,49 @@
 """A summary's privacy statement, for readers who are new to differential privacy."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fedpriv.trust import TRUST_MODELS
+
 DIFFERENT_TRUST = (
-    "These runs mix local and central ε, which rest on different trust and adjacency, so equal "
-    "numbers are not equal protection. Local ε holds against the server, when a client's data is "
-    "replaced by any other. Central ε trusts the server and the nodes, and holds when a client's "
-    "updates are replaced by zeros, which is a smaller change."
+    "These runs rest on different trust, so equal ε is not equal protection. Local and shuffle ε "
+    "hold against the server, when a client's data is replaced by any other. Distributed and "
+    "central ε hold when a client's updates are replaced by zeros, which is a smaller change, and "
+    "central ε also trusts the server."
 )
-_TRUST = {
-    "local": (
-        "The server is not trusted. Each client clips and randomises its update before it leaves, "
-        "so the guarantee covers everything that the server receives, and the model too.",
-        "replaced by any other data",
-        "set of reports",
-    ),
-    "central": (
-        "The server and the nodes are trusted. They see clipped updates, or their sums, without "
-        "noise. The server adds the noise, so the guarantee covers the models that it releases.",
-        "zeroed out, so that it contributes nothing",
-        "set of released models",
-    ),
+_CHANGES = {
+    "replacement": "replaced by any other data",
+    "zero-out": "zeroed out, so that it contributes nothing",
 }
 
 
+def mixes_trust(statements: Iterable[Mapping[str, Any]]) -> bool:
+    return len({each["trust"] for each in statements if each["epsilon"] is not None}) > 1
+
+
 def budget_text(privacy: Mapping[str, Any]) -> str:
-    if privacy["trust"] == "none":
+    if privacy["epsilon"] is None:
         return "no privacy"
     return f"ε = {privacy['epsilon']:.4g}, δ = {privacy['delta']:g}"
 
 
 def explain(privacy: Mapping[str, Any]) -> list[str]:
-    """Paragraphs on who is trusted, and on what ε and δ mean."""
-    if privacy["trust"] == "none":
-        return ["This run has no privacy guarantee. It is a reference for the private runs."]
-    trust, change, outcome = _TRUST[privacy["trust"]]
+    """Paragraphs on who is trusted, and on what ε and δ mean. It imports nobody's code."""
     epsilon, delta = privacy["epsilon"], privacy["delta"]
+    if epsilon is None:
+        why = privacy["caveats"][:1] if "simulated" in privacy else []
+        return ["This run has no privacy guarantee. It is a reference for the private runs.", *why]
+    words = model.words if (model := TRUST_MODELS.get(privacy["trust"])) else None
+    trusted, outcome = (words.trusted(privacy), words.outcome) if words else ("", "outcome")
     factor = f"e^{epsilon:.4g}" if epsilon > 13 else f"{_rounded_up(math.exp(epsilon)):,.10g}"
     slack = f", give or take a probability of {delta:g}" if delta else ""
     return [
         f"Each client has {privacy['trust']} differential privacy with {budget_text(privacy)} for "
-        f"the whole run, by the {privacy['mechanism']} mechanism. {trust}",
-        f"If one client's whole data were {change}, no {outcome} would become more than {factor} "
-        f"times as likely, or as unlikely{slack}. This is {privacy['adjacency']} adjacency. "
-        "A smaller ε protects more.",
+        f"the whole run, by the {privacy['mechanism']} mechanism. {trusted}",
+        f"If one client's whole data were {_CHANGES[privacy['adjacency']]}, no {outcome} would "
+        f"become more than {factor} times as likely, or as unlikely{slack}. This is "
+        f"{privacy['adjacency']} adjacency. A smaller ε protects more.",
     ]
 
 

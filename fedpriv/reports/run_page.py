@@ -10,7 +10,7 @@ from typing import Any
 from fedpriv.errors import InputError, describe
 from fedpriv.files import decode_text, read_bytes
 from fedpriv.reports.page import render
-from fedpriv.reports.plain_words import DIFFERENT_TRUST, budget_text, explain
+from fedpriv.reports.plain_words import DIFFERENT_TRUST, budget_text, explain, mixes_trust
 from fedpriv.reports.plots import Axis, Plot, Series, save_figure
 from fedpriv.reports.reliability import reliability_plot
 from fedpriv.runs.folder import RunFolder
@@ -62,7 +62,7 @@ def report_page(run_dirs: Sequence[Path], plots_folder: Path | None = None) -> s
     try:
         runs = [_read(path, name) for path, name in zip(paths, _names(paths), strict=True)]
         curves, calibration = _curves(runs), _calibration(runs)
-        mixed = {"local", "central"} <= {run.privacy["trust"] for run in runs}
+        mixed = mixes_trust(run.privacy for run in runs)
         page = render(
             "run",
             runs=runs,

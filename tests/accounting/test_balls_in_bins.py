@@ -13,7 +13,7 @@ from fedpriv.accounting.gaussian import gaussian_delta, gaussian_sigma
 from fedpriv.accounting.mixture import Addition, Removal, draw, gram_root
 from fedpriv.noise import series
 from fedpriv.noise.factorizations import bisr
-from fedpriv.noise.noise_plan import plan_noise
+from fedpriv.noise.solving import plan_noise
 from fedpriv.noise.workload import Workload
 
 

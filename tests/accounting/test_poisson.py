@@ -3,7 +3,7 @@ import pytest
 
 from fedpriv.accounting.gaussian import gaussian_epsilon, gaussian_sigma
 from fedpriv.accounting.poisson import poisson_sigma
-from fedpriv.noise.noise_plan import plan_noise
+from fedpriv.noise.solving import plan_noise
 
 
 def finely_accounted(sigma, rate, rounds, delta):

@@ -1,7 +1,7 @@
 import pytest
 
 from fedpriv.cli import plan as plan_command
-from fedpriv.noise.noise_plan import CENTRAL_MECHANISMS
+from fedpriv.noise.mechanisms import CENTRAL_MECHANISMS
 
 RUN = ("plan", "--rounds", 32, "--separation", 8, "--epsilon", 1, "--delta", 1e-5)
 
@@ -22,7 +22,7 @@ def test_the_ranking_is_by_rmse_with_progress_on_standard_error(cli, monkeypatch
     assert {each["mechanism"] for each in results} == set(CENTRAL_MECHANISMS)
     assert results == sorted(results, key=lambda each: each["rmse"])
     assert outcome.json["rmse"] == results[0]["rmse"] and results[-1]["mechanism"] == "dp-sgd"
-    assert "mf: trying" in outcome.err and "6/6" in outcome.err
+    assert "mf: trying" in outcome.err and "7/7" in outcome.err
 
 
 def test_the_table_gives_memory_and_warns_about_rmse(cli):

@@ -5,14 +5,14 @@ import math
 import numpy as np
 import pytest
 
-from fedpriv.clients.budget import Budget, Refusal
+from fedpriv.clients.budget import Budget
 from fedpriv.clients.guarded import GuardedNode
 from fedpriv.clients.ledger import Ledger
 from fedpriv.clients.policy import Policy, read_policy
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Examples, Schema
 from fedpriv.data.partitions import iid
-from fedpriv.errors import InputError
+from fedpriv.errors import InputError, Refusal
 from fedpriv.numerics.randomness import Key
 from fedpriv.plan.defaults import make_plan
 from fedpriv.wire import RECORD_KEY, Encoding, Guarantee, LocalTraining, Request, Terms

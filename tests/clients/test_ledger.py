@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpriv.clients.budget import Budget, Refusal, Reservation
+from fedpriv.clients.budget import Budget, Reservation
 from fedpriv.clients.ledger import Ledger, LedgerError, Usage
-from fedpriv.errors import InputError
+from fedpriv.errors import InputError, Refusal
 
 CAP = Budget(4.0, 1e-6)
 

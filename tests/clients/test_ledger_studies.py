@@ -8,9 +8,10 @@ from contextlib import closing
 
 import pytest
 
-from fedpriv.clients.budget import Budget, Refusal, Reservation
+from fedpriv.clients.budget import Budget, Reservation
 from fedpriv.clients.ledger import Answered, Ledger, LedgerError, history
 from fedpriv.clients.policy import Policy
+from fedpriv.errors import Refusal
 
 CAP = Budget(4.0, 1e-3)
 STRICT_CAP = Budget(4.0, 1e-3, "replacement")

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 
 from fedpriv.clients.node import Node
+from fedpriv.clients.simulated import SimulatedNodes
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Examples, Schema
 from fedpriv.data.partitions import Listed
 from fedpriv.learning.models import build_model
 from fedpriv.learning.weights import get_weights
 from fedpriv.numerics.randomness import Key
-from fedpriv.wire import Encoding, LocalTraining, Request, Terms
+from fedpriv.wire import RECORD_KEY, Encoding, LocalTraining, Request, Terms
 
 SCHEMA = Schema("classification", (6,), (0, 1, 2))
 CLIENTS = 40
@@ -25,7 +26,8 @@ def answer(inputs, targets, encoding, model="mlp", offsets=None):
     terms = Terms(run="r", encoding=encoding, training=LocalTraining(model=model, batch_size=2))
     module = build_model(model, {}, SCHEMA)
     request = Request(terms, 1, np.arange(data.clients))
-    return Node(data, module).answer(request, get_weights(module), Key.from_seed(0)).payload
+    nodes = SimulatedNodes(Node(data, module), Key.from_seed(0))
+    return nodes(request, get_weights(module))[RECORD_KEY]["payload"]
 
 
 def local(mechanism="sstq", clip=1.0):
@@ -95,7 +97,7 @@ def test_small_chunks_give_the_reports_of_whole_rows(mechanism, examples):
     training, slots = LocalTraining(model="mlp", batch_size=examples), np.arange(data.clients)
     node, key = Node(data, module), Key.from_seed(0)
     request = Request(Terms(run="r", encoding=local(mechanism), training=training), 1, slots)
-    payload = node.answer(request, get_weights(module), key).payload
+    payload = SimulatedNodes(node, key)(request, get_weights(module))[RECORD_KEY]["payload"]
 
     learner, rng = node.learner(training), key.generator("batch", 1, 0)
     batch = data.batch(slots, 1, examples, rng)

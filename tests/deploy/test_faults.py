@@ -145,7 +145,6 @@ def test_up_restarts_just_the_services_whose_files_have_changed(init, serve):
 
 
 @pytest.mark.parametrize("mechanism", ["sstq", "bisr"])
-@pytest.mark.xfail(reason="GuardedNode does not call release_some yet")
 def test_new_clients_take_part_beside_those_without_budget(
     cli, operator, enrol, serve, write_table, tmp_path, mechanism
 ):

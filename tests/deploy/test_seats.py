@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedpriv.deploy.containers.seats import Seats
-from fedpriv.noise.sampling import make_sampler
-from fedpriv.numerics.randomness import Key
+from fedpriv.noise.samplers import make_sampler
 
 
 @given(
@@ -14,9 +13,7 @@ from fedpriv.numerics.randomness import Key
 )
 def test_no_order_of_arrivals_bends_the_schedule(tmp_path_factory, total, share, arrivals):
     cohort, rounds = max(1, int(share * total)), len(arrivals)
-    sampler = make_sampler(
-        "fixed", clients=total, clients_per_round=cohort, rounds=rounds, key=Key.from_seed(0)
-    )
+    sampler = make_sampler("fixed", clients=total, clients_per_round=cohort, rounds=rounds)
     path, turns = tmp_path_factory.mktemp("seats") / "seats.json", {}
     Seats(path, total).write()
     for round, (node, clients) in enumerate(arrivals, 1):

@@ -16,7 +16,6 @@ from fedpriv.runs.folder import RunFolder
 CENTRAL = ("--set=privacy.mechanism=bisr", "--set=privacy.epsilon=1", "--set=privacy.delta=1e-6")
 
 
-@pytest.mark.xfail(reason="GuardedNode does not call release_some yet")
 def test_a_second_study_needs_no_file_edited_and_adds_to_the_ledger(
     cli, operator, enrol, serve, tmp_path
 ):
@@ -71,7 +70,6 @@ def test_next_keeps_an_unfinished_study_unless_it_is_abandoned(cli, init, serve,
     assert serve(deployment)["reports"] == 400
 
 
-@pytest.mark.xfail(reason="GuardedNode does not call release_some yet")
 def test_a_ledger_is_carried_to_another_operator_and_back(cli, operator, enrol, serve):
     first, second = operator(), operator(name="other")
     owner = enrol(first, "north", range(100))

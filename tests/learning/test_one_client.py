@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fedpriv.clients.node import Node
+from fedpriv.clients.simulated import SimulatedNodes
 from fedpriv.config import load_config
 from fedpriv.data.client_data import Batch, ClientData
 from fedpriv.data.examples import Examples, Schema
@@ -17,7 +18,7 @@ from fedpriv.learning.models import build_model, checked
 from fedpriv.learning.weights import get_weights
 from fedpriv.numerics.randomness import Key
 from fedpriv.server.preparation import prepare
-from fedpriv.wire import Encoding, LocalTraining, Request, Terms
+from fedpriv.wire import RECORD_KEY, Encoding, LocalTraining, Request, Terms
 
 IMAGES = Schema("classification", (1, 8, 8), (0, 1, 2))
 CLIENTS = 9
@@ -54,7 +55,8 @@ MECHANISMS = ["sstq", "sqkr", "frame-cap", "privunit", "vqsgd"]
 def answer(data, model, encoding, training):
     training = LocalTraining(model="m", batch_size=4, **training)
     request = Request(Terms(run="r", encoding=encoding, training=training), 1, np.arange(CLIENTS))
-    return Node(data, model).answer(request, get_weights(model), Key.from_seed(0)).payload
+    nodes = SimulatedNodes(Node(data, model), Key.from_seed(0))
+    return nodes(request, get_weights(model))[RECORD_KEY]["payload"]
 
 
 def check(worlds, model, training, mechanism, client, clip=0.01):

@@ -7,7 +7,8 @@ from scipy.signal import lfilter
 
 from fedpriv.noise import optimised, series
 from fedpriv.noise.factorizations import bisr
-from fedpriv.noise.noise_plan import CENTRAL_MECHANISMS, plan_noise
+from fedpriv.noise.mechanisms import CENTRAL_MECHANISMS
+from fedpriv.noise.solving import plan_noise
 from fedpriv.noise.workload import Workload, sensitivities
 
 PLAIN = {"rounds": 1024, "separation": 128}

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from fedpriv.accounting.gaussian import gaussian_epsilon, gaussian_sigma
 from fedpriv.errors import FedprivError, InputError
-from fedpriv.noise.noise_plan import CENTRAL_MECHANISMS, NoisePlan, plan_noise
+from fedpriv.noise.mechanisms import CENTRAL_MECHANISMS
+from fedpriv.noise.noise_plan import NoisePlan
+from fedpriv.noise.solving import plan_noise
 from fedpriv.numerics.randomness import Key
 
 FASHION = {"rounds": 300, "separation": 60, "epsilon": 1, "delta": 1e-5}

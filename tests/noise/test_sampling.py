@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedpriv.errors import FedprivError, InputError
-from fedpriv.noise.sampling import SAMPLERS, expected_cohort, make_sampler, separation
+from fedpriv.noise.samplers import SAMPLERS, make_sampler
 from fedpriv.numerics.randomness import Key
 
 
@@ -15,8 +15,7 @@ def sampler(sampling, clients, per_round, rounds, seed=0):
         clients=clients,
         clients_per_round=per_round,
         rounds=rounds,
-        key=Key.from_seed(seed),
-    )
+    ).keyed(Key.from_seed(seed))
 
 
 def attendance(sampler):
@@ -32,7 +31,7 @@ def attendance(sampler):
 def test_no_client_returns_within_the_separation(sampling, clients, data):
     per_round = data.draw(st.integers(1, clients))
     for turns in attendance(sampler(sampling, clients, per_round, 50)).T:
-        assert (np.diff(np.flatnonzero(turns)) >= separation(clients, per_round)).all()
+        assert (np.diff(np.flatnonzero(turns)) >= clients // per_round).all()
 
 
 def test_the_fixed_schedule_wraps_around_and_needs_no_memory_per_client():
@@ -52,7 +51,7 @@ def test_each_client_has_one_uniform_and_independent_slot():
 def test_poisson_uses_the_accounted_rate_and_not_the_requested_size():
     poisson = sampler("poisson", 110, 30, 1500)
     table = attendance(poisson)
-    assert expected_cohort("poisson", 110, 30) == 110 / 3
+    assert poisson.expected_cohort == 110 / 3
     assert stats.binomtest(int(table.sum()), table.size, 1 / 3).pvalue > 1e-3
     assert stats.binomtest(int(table.sum()), table.size, 30 / 110).pvalue < 1e-9
     assert table.sum(axis=1).var() == pytest.approx(110 * 2 / 9, rel=0.12)

@@ -9,7 +9,8 @@ from scipy import stats
 from scipy.linalg import toeplitz
 
 from fedpriv.errors import FedprivError
-from fedpriv.noise.noise_plan import CENTRAL_MECHANISMS, plan_noise
+from fedpriv.noise.mechanisms import CENTRAL_MECHANISMS
+from fedpriv.noise.solving import plan_noise
 from fedpriv.numerics.randomness import Key
 
 ROUNDS, DIM, KEY = 14, 20_000, Key.from_seed(3)

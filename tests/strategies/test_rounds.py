@@ -65,7 +65,9 @@ def test_the_noise_in_the_model_has_the_planned_covariance(small):
     workload = lower(np.convolve(decay**steps, momentum**steps)[:rounds])
     root = np.array([1, -1 / 2, -1 / 8])
     inverse = np.convolve(root * decay ** steps[:3], root * momentum ** steps[:3])[:3]
-    scale = plan.noise.noise_multiplier * 0.5 * 0.5 / 100  # × clip × rate ÷ the planned cohort
+    scale = (
+        plan.privacy.noise.noise_multiplier * 0.5 * 0.5 / 100
+    )  # × clip × rate ÷ the planned cohort
     planned = scale * workload @ lower(np.pad(inverse, (0, rounds - 3)))
 
     def fits(mixing):

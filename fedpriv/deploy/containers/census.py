@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedpriv.clients.budget import Refusal
+from fedpriv.errors import Refusal
 from fedpriv.wire import RECORD_KEY, VERSION
 
 # A key of a request's config: the study's title, for the owner's ledger.

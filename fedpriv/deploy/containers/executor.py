@@ -6,9 +6,10 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
-from fedpriv.clients.budget import Refusal, refuse
+from fedpriv.clients.budget import refuse
 from fedpriv.clients.ledger import LedgerError
 from fedpriv.deploy.containers import parcels
+from fedpriv.errors import Refusal
 
 
 def answer(app: ClientApp, message: Message) -> Message:

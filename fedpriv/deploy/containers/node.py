@@ -5,7 +5,6 @@ from flwr.clientapp import ClientApp
 
 from fedpriv import plugins
 from fedpriv.clients.app import read_request, reply_to
-from fedpriv.clients.budget import Refusal
 from fedpriv.clients.guarded import GuardedNode
 from fedpriv.clients.policy import Policy, read_policy
 from fedpriv.deploy import keys
@@ -16,7 +15,7 @@ from fedpriv.deploy.layout import PRIVATE_CAUSE, NodeFolder
 from fedpriv.deploy.owner.adoption import adopted_ledger
 from fedpriv.deploy.owner.rows import usable_clients
 from fedpriv.deploy.party_data import read_schema
-from fedpriv.errors import InputError
+from fedpriv.errors import InputError, Refusal
 from fedpriv.files import read_bytes
 from fedpriv.learning.weights import Vector
 from fedpriv.wire import Record, Request

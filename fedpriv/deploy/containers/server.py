@@ -100,8 +100,6 @@ def _train(session: Session, rounds: Rounds, fleet: Fleet, context: Context) -> 
             fleet.journal.activity.failure = None
             fleet.journal.save()
 
-    plan = session.plan
-    reports = plan.clients_per_round if plan.trust == "local" else 1
-    fleet.grid.most_bytes = math.ceil(reports * plan.bits_per_report / 8)
+    fleet.grid.most_bytes = session.plan.privacy.largest_reply
     rounds.check_progress()
     build_server_app(session, rounds.cohorts, on_round=after_round)(cast(Grid, rounds), context)

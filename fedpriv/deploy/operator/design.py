@@ -63,19 +63,19 @@ class Design:
     def policy_text(self) -> str:
         """A draft that allows this study once, and nothing more."""
         config, plan = self.config, self.plan
-        guarantee = plan.guarantee
+        guarantee = plan.privacy.guarantee
         delta = guarantee.delta if guarantee else 0.0
         if delta and not config.data.clients:
             delta = config.privacy.delta or _LARGEST_DEFAULT_DELTA
         options = {config.model.name: config.model.options}
-        if plan.reports and plugins.is_reference(config.privacy.mechanism):
-            options[config.privacy.mechanism] = plan.reports.options
+        if plugins.is_reference(config.privacy.mechanism) and plan.trust.sends_reports:
+            options[config.privacy.mechanism] = plan.privacy.figures()["options"]
         values = {
-            "trust": plan.trust,
-            "honest_nodes": 1,
+            "trust": plan.trust.name,
+            "honest_nodes": plan.config.privacy.honest_nodes or 1,
             "epsilon": guarantee.epsilon if guarantee else math.inf,
             "delta": delta,
-            "adjacency": "replacement" if plan.trust == "local" else "zero-out",
+            "adjacency": plan.trust.adjacency or "zero-out",
             "client_column": self.client_column,
             "mechanisms": [config.privacy.mechanism],
             "models": [config.model.name],
@@ -123,10 +123,11 @@ def design(config: Config, nodes: int) -> Design:
         notice("the run will wait for every node. For nodes to join late, set data.clients")
     task = replace(task, clients=population or task.clients or _ASSUMED_CLIENTS)
     plan = plan_task(task)
-    if plan.secret_schedule:
+    if plan.secret_schedule and not plan.trust.nodes_choose:
         notice(
-            f"{plan.sampling} sampling needs a secret schedule, and whoever sees a node's traffic "
-            'or logs learns much of it. Unless nobody can, set privacy.sampling = "fixed"'
+            f"{plan.privacy.sampler.name} sampling needs a secret schedule, and whoever sees a "
+            "node's traffic or logs learns much of it. Unless nobody can, set privacy.sampling to "
+            '"fixed", or privacy.trust to "distributed"'
         )
     # The schedule's defaults are left open, since they follow the real number of clients.
     return Design(task.config.replace({"data.clients": population}), task, plan, demo)

@@ -1,0 +1,221 @@
+"""Distributed trust: each node adds its share of a central plan's noise, from its own secret key.
+
+Guarantee: the central plan's (ε, δ) for each client, under zero-out adjacency, against the server
+together with all nodes but h honest ones, the client's own included. Above h = 1 the server sees
+only the secure sum. Cost: √(K/h) times the central noise, for K nodes.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedpriv.config import PrivacyConfig
+from fedpriv.errors import FedprivError, InputError
+from fedpriv.noise.mechanisms import is_noise
+from fedpriv.noise.noise_plan import NoisePlan
+from fedpriv.numerics.randomness import Key
+from fedpriv.numerics.rounding import grid_step
+from fedpriv.trust import gaussian
+from fedpriv.trust.node_noise import NoiseTerms, accept_noise
+from fedpriv.trust.seams import (
+    Contribution,
+    Estimate,
+    PrivacyPlan,
+    ServerSide,
+    Shape,
+    Statement,
+    TrustModel,
+    Words,
+)
+from fedpriv.wire import Encoding
+
+_NAME = "distributed"
+_DEVIATIONS = 10  # no honest noise is ever this far out
+
+
+class _Plan(gaussian.GaussianPlan):
+    @property
+    def honest(self) -> int:
+        return self.privacy.honest_nodes or 1
+
+    @cached_property
+    def node_deviation(self) -> float:
+        """Of one node's noise in a round, at most, in clips."""
+        own = self.noise.noise_multiplier * self.noise_share / math.sqrt(self.honest)
+        return own * self.noise.factorization.spread(self.shape.rounds)
+
+    @cached_property
+    def noise_terms(self) -> NoiseTerms:
+        shape, factorization = self.shape, self.noise.factorization
+        multiplier = self.noise.noise_multiplier * self.noise_share
+        noise = _DEVIATIONS * math.sqrt(shape.nodes) * self.node_deviation
+        fitting = 2.0 ** math.ceil(math.log2((self._most_clients + noise) / (2**31 - 1)))
+        return NoiseTerms(
+            shape=factorization.shape,
+            weights=list(factorization.weights),
+            rates=list(factorization.rates),
+            rounds=shape.rounds,
+            clients=shape.clients,
+            clients_per_round=shape.clients_per_round,
+            nodes=shape.nodes,
+            multiplier=multiplier,
+            delta=self.noise.delta,
+            # No finer than central trust's grid, which hides more of a float than 32 bits need to.
+            step=max(fitting, grid_step(multiplier / math.sqrt(self.honest))),
+            keeps_noise=self.noise.memory == factorization.vectors,
+        )
+
+    @property
+    def _most_clients(self) -> int:
+        """In a round. Each node rounds its own share, and may have more clients than it said."""
+        return 2 * (self.sampler.largest_cohort + self.shape.nodes)
+
+    def encoding(self, key: Key) -> Encoding:
+        return Encoding(
+            trust=_NAME,
+            mechanism=self.privacy.mechanism,
+            clip=self.privacy.clip,
+            sampling=self.sampler.name,
+            honest_nodes=self.honest,
+            details=self.noise_terms.model_dump(),
+        )
+
+    def server(self, key: Key) -> ServerSide:
+        together = self.shape.nodes if self.honest > 1 else 1
+        noise = self.node_deviation * math.sqrt(together) + self.noise_terms.step * together
+        longest = self._most_clients + noise * (math.sqrt(self.shape.dim) + _DEVIATIONS)
+        return _Server(self, longest)
+
+    @property
+    def noise_to_signal(self) -> float:
+        return super().noise_to_signal * math.sqrt(self.shape.nodes / self.honest)
+
+    @property
+    def round_bytes(self) -> int:
+        return self.shape.nodes * self.largest_reply
+
+    def figures(self) -> dict[str, Any]:
+        figures = super().figures() | {"nodes": self.shape.nodes, "honest_nodes": self.honest}
+        if self._against_one_owner is not None:
+            figures["epsilon_against_one_owner"] = self._against_one_owner
+        return figures
+
+    @cached_property
+    def _against_one_owner(self) -> float | None:
+        """An owner can take its own noise out of the model. If all are counted on, that shows."""
+        nodes, noise = self.shape.nodes, self.noise
+        if not 1 < self.honest == nodes or self.guarantee is None:
+            return None
+        others = noise.noise_multiplier * math.sqrt((nodes - 1) / nodes)
+        strategy, _ = noise.factorization.expand(noise.rounds)
+        return self.sampler.epsilon(strategy, others, noise.delta, 1.0)
+
+    def caveats(self) -> list[str]:
+        if self.guarantee is None:
+            return super().caveats()
+        caveats = [
+            "The server is not trusted. A client trusts its own node to keep its noise, keys and "
+            "cohorts secret" + _others(self.honest) + ". A node can spoil the model."
+        ]
+        if self._against_one_owner is not None:
+            caveats.append(
+                "An owner can subtract its own noise from the model. Against one such owner, "
+                f"ε is {self._against_one_owner:.3g}."
+            )
+        if self.sampler.secret:
+            caveats.append(
+                "Each node's schedule is secret, so reports are the planned ones. A deployed node "
+                "does the same work for every cohort up to a public size, but what its timing "
+                "still shows of the cohort is not covered."
+            )
+        return [*caveats, *super().caveats()]
+
+    def remedy(self) -> str:
+        return f"{super().remedy()}, or lower data.nodes"
+
+
+@dataclass(frozen=True)
+class _Server(ServerSide):
+    plan: _Plan
+    longest: float  # of what can be checked: one node's answer, or else the secure sum
+
+    def lacks(self, offered: Contribution | None) -> bool:
+        return self.plan.honest > 1 and (offered is None or not self._is_whole(offered))
+
+    def _is_whole(self, part: Contribution) -> bool:
+        return len(part.payload) == 4 * self.plan.shape.dim
+
+    def estimate(self, round: int, offered: Sequence[Contribution]) -> Estimate:
+        plan, shape = self.plan, self.plan.shape
+        answers = [np.frombuffer(part.payload, "<u4") for part in offered if self._is_whole(part)]
+        senders = len(answers)
+        if plan.honest > 1:
+            answers = [np.asarray(np.sum(answers, axis=0, dtype=np.uint32))]
+        sums = (answer.astype(np.int32) * plan.noise_terms.step for answer in answers)
+        sound = [each for each in sums if np.linalg.norm(each) <= self.longest]
+        if plan.honest == 1:
+            senders = len(sound)
+        elif not sound:
+            raise FedprivError(
+                f"the nodes' masks do not cancel in round {round}, so its sum is random and the "
+                "last model stands. Have every owner approve the same roster, and begin a new run"
+            )
+        cohort = plan.sampler.expected_cohort
+        mean = sum(sound, np.zeros(shape.dim)) * (plan.privacy.clip / cohort)
+        reports = math.ceil(cohort * senders / shape.nodes)
+        return Estimate(mean.astype(np.float32), reports, len(offered) - senders)
+
+
+def _defaults(privacy: PrivacyConfig, clients: int) -> dict[str, Any]:
+    return gaussian.defaults(privacy, clients) | {"honest_nodes": privacy.honest_nodes or 1}
+
+
+def _plan(privacy: PrivacyConfig, shape: Shape, stored: NoisePlan | None) -> PrivacyPlan:
+    if (privacy.honest_nodes or 1) > shape.nodes:
+        raise InputError(
+            f"privacy.honest_nodes is {privacy.honest_nodes}, but there are only {shape.nodes} "
+            "nodes. Lower it, or raise data.nodes"
+        )
+    even = [len(range(node, shape.clients, shape.nodes)) for node in range(shape.nodes)]
+    sampler = shape.sampler(privacy.sampling).over_nodes(shape.node_sizes or even)
+    plan = _Plan(privacy, shape, sampler, gaussian.planned_noise(privacy, shape, sampler, stored))
+    if fault := plan.noise_terms.fault(plan.honest):
+        raise InputError(
+            f"the nodes would refuse this plan: {fault}. Lower privacy.epsilon or "
+            "training.clients_per_round, or set privacy.honest_nodes to 1"
+        )
+    return plan
+
+
+def _others(honest: int) -> str:
+    return f", and at least {honest - 1} of the other nodes to do the same" * (honest > 1)
+
+
+def _trusted(statement: Statement) -> str:
+    honest = statement["honest_nodes"]
+    sees = "only the total, through a secure sum" if honest > 1 else "only noisy sums"
+    return (
+        f"The server is not trusted. Each of the {statement['nodes']} nodes adds noise to the sum "
+        f"of its own clients' clipped updates, and the server sees {sees}. A client trusts the "
+        f"node that holds its data to keep that noise secret{_others(honest)}."
+    )
+
+
+DISTRIBUTED = TrustModel(
+    name=_NAME,
+    adjacency="zero-out",
+    takes=is_noise,
+    keys=gaussian.KEYS | {"honest_nodes"},
+    defaults=_defaults,
+    plan=_plan,
+    accept=accept_noise,
+    words=Words(_trusted, "sequence of answers to the server"),
+    nodes_choose=True,
+    default_nodes=3,
+    best_mechanism="bisr",
+    trusted_party="a client's own node, with its noise",
+)

@@ -1,0 +1,162 @@
+"""A node's side of distributed trust. It checks a plan that may be hostile, and keeps to it."""
+
+import math
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fedpriv.errors import Refusal
+from fedpriv.noise.factorizations import Factorization, Shape
+from fedpriv.noise.limits import Memory
+from fedpriv.noise.samplers import Sampler, make_sampler
+from fedpriv.noise.workload import MOST_ROUNDS
+from fedpriv.numerics.randomness import Key
+from fedpriv.trust.seams import Membership, NodeSide, Peers, Price, Train
+from fedpriv.trust.sums import clipped_sum
+from fedpriv.wire import Checked, Reply, Request, Terms
+
+if TYPE_CHECKING:
+    from fedpriv.noise.streams import NoiseStream
+    from fedpriv.trust.secure_sum import Masks
+
+_FINEST_GRID = 2.0**-30  # of a round's noise
+_FEWEST_STEPS = 8  # in a node's fresh noise, for rounding before the sum to cost no privacy
+_MOST_REGENERATED_BANDS = 4096
+_Count = Annotated[int, Field(ge=1, lt=2**32)]
+
+
+class NoiseTerms(Checked):
+    """The plan, as a node gets it. `multiplier` is the central σ, and `step` the grid's γ.
+
+    A node's cohort is the same share of its clients as `clients_per_round` is of `clients`.
+    """
+
+    shape: Shape
+    weights: list[float]
+    rates: list[float]
+    rounds: Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
+    clients: _Count
+    clients_per_round: _Count
+    nodes: _Count
+    multiplier: Annotated[float, Field(ge=1e-12, le=1e12)]
+    delta: Annotated[float, Field(ge=1e-100, lt=1)]
+    step: Annotated[float, Field(ge=1e-30, le=1e30)]
+    keeps_noise: bool
+
+    @property
+    def factorization(self) -> Factorization:
+        return Factorization(self.shape, tuple(self.weights), tuple(self.rates))
+
+    def fault(self, honest_nodes: int) -> str | None:
+        own = self.multiplier / math.sqrt(honest_nodes)
+        if fault := self.factorization.fault(self.rounds):
+            return fault
+        if honest_nodes > self.nodes or self.clients_per_round > self.clients:
+            return "it counts more honest nodes than nodes, or more clients a round than clients"
+        if self.step < _FINEST_GRID * own * self.factorization.spread(self.rounds):
+            return "its grid is finer than 2⁻³⁰ of the noise"
+        if honest_nodes > 1 and own < _FEWEST_STEPS * self.step:
+            return "its noise is too small for the grid on which 32 bits hold a round's sum"
+        return None
+
+
+@dataclass
+class NoisyNode(NodeSide):
+    chooses_clients = True
+
+    terms: Terms
+    dim: int
+    plan: NoiseTerms
+    masks: "Masks | None"
+    _run: "tuple[Key, Sampler, NoiseStream] | None" = field(default=None, repr=False)
+
+    @property
+    def rounds(self) -> int:
+        return self.plan.rounds
+
+    @property
+    def uses_peers(self) -> bool:
+        return self.masks is not None
+
+    def price(self, clients: int) -> Price:
+        """Any h honest nodes add up to the central mechanism."""
+        plan, claim = self.plan, self.terms.guarantee
+        epsilon = self._sampler(clients).checked_epsilon(
+            plan.factorization.expand(plan.rounds)[0],
+            plan.multiplier,
+            plan.delta,
+            claim.epsilon if claim else math.inf,
+        )
+        return Price(epsilon, plan.delta, "zero-out")
+
+    def _sampler(self, clients: int) -> Sampler:
+        plan = self.plan
+        sampler = make_sampler(
+            self.terms.encoding.sampling,
+            clients=clients,
+            clients_per_round=Fraction(clients * plan.clients_per_round, plan.clients),
+            rounds=plan.rounds,
+        )
+        if plan.factorization.vectors and not sampler.allows_correlated_noise:
+            raise Refusal(f"correlated noise has no valid analysis under {sampler.name} sampling")
+        return sampler
+
+    def answer(self, request: Request, train: Train, membership: Membership | None) -> Reply:
+        assert membership is not None
+        if request.round > self.rounds:
+            raise Refusal(f"the run was paid for {self.rounds} rounds, and no more")
+        sampler, noise = self._begun(membership)
+        slots, clip = membership.slots[sampler.cohort(request.round)], self.terms.encoding.clip
+        total = clipped_sum(train, slots, clip, self.dim) / clip
+        if sampler.secret and membership.timed:
+            # The time that an answer takes would show the size of the cohort.
+            clipped_sum(
+                train, membership.slots[len(slots) : sampler.largest_cohort], clip, self.dim
+            )
+        steps = np.rint((total + noise.draw(request.round)) / self.plan.step)
+        words = np.fmod(steps, 2.0**32).astype(np.int64).astype(np.uint32)
+        if self.masks is not None:
+            words = self.masks.applied(words, request.round)
+        return Reply(request.round, words.astype("<u4").tobytes())
+
+    def _begun(self, membership: Membership) -> "tuple[Sampler, NoiseStream]":
+        from fedpriv.noise.streams import NoiseStream
+
+        if self._run is None or self._run[0] != membership.key:
+            plan, key = self.plan, membership.key
+            noise = NoiseStream(
+                plan.factorization,
+                scale=plan.multiplier / math.sqrt(self.terms.encoding.honest_nodes or 1),
+                rounds=plan.rounds,
+                key=key.derive("noise"),
+                dim=self.dim,
+                buffered=plan.keeps_noise and _fits(plan, self.dim),
+            )
+            sampler = self._sampler(len(membership.slots)).keyed(key.derive("schedule"))
+            self._run = key, sampler, noise
+        return self._run[1:]
+
+
+def accept_noise(terms: Terms, dim: int, peers: Peers | None) -> NodeSide:
+    plan, honest = NoiseTerms.read(terms.encoding.details), terms.encoding.honest_nodes or 1
+    if fault := plan.fault(honest):
+        raise Refusal(f"the plan is unsound: {fault}")
+    regenerates = plan.shape == "inverse-banded" and len(plan.weights) <= _MOST_REGENERATED_BANDS
+    if not regenerates and not (plan.keeps_noise and _fits(plan, dim)):
+        raise Refusal("the plan's past noise does not fit this node's memory: use fewer bands")
+    if honest == 1:
+        return NoisyNode(terms, dim, plan, None)
+    if peers is None:
+        raise Refusal("a secure sum needs a roster, and this node's owner has approved none")
+    if len(peers.roster) != plan.nodes:
+        raise Refusal(f"the roster that the owner approved has {len(peers.roster)} nodes")
+    from fedpriv.trust.secure_sum import Masks
+
+    return NoisyNode(terms, dim, plan, Masks.agree(peers, terms))
+
+
+def _fits(plan: NoiseTerms, dim: int) -> bool:
+    return plan.factorization.vectors <= Memory(dim).vectors()

@@ -1,0 +1,265 @@
+"""What a trust model is: a plan made on the server, and the two sides that carry it out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpriv.config import PrivacyConfig
+from fedpriv.errors import FedprivError
+from fedpriv.noise.noise_plan import NoisePlan
+from fedpriv.noise.samplers import Sampler, make_sampler
+from fedpriv.numerics.randomness import Key
+from fedpriv.wire import Encoding, Guarantee, Reply, Request, Terms
+
+Indices = NDArray[np.int64]
+Adjacency = Literal["replacement", "zero-out"]
+Statement = Mapping[str, Any]
+
+
+class Updates(Protocol):
+    """The updates of one batch of clients, each of which depends on its own data alone."""
+
+    @property
+    def on_cpu(self) -> bool: ...
+
+    def __len__(self) -> int: ...
+
+    def rows(self, clip: float, *, small: bool = False) -> Iterator[Any]:
+        """A few rows at a time, in units of the clip, for a compressor to cut to norm 1.
+
+        They are arrays if `on_cpu`, else tensors. `small` chunks fit a core's own cache.
+        """
+
+    def clipped_sum(self, clip: float) -> NDArray[Any]: ...
+
+
+# Trains the clients in these slots. Each batch comes with a secret generator of its own.
+Train = Callable[[Indices], Iterator[tuple[Updates, np.random.Generator]]]
+
+
+@dataclass(frozen=True)
+class Membership:
+    """What a node that chooses its own clients holds for a whole run.
+
+    Simulated nodes that stand for one party share the slots and key, and each does its `part`.
+    """
+
+    slots: Indices
+    key: Key
+    part: tuple[int, int] = (0, 1)
+    timed: bool = True  # whether the server can see how long an answer takes
+
+
+@dataclass(frozen=True)
+class Peers:
+    """A node's X25519 private key, and the public keys that its owner pinned, its own included."""
+
+    private_key: bytes
+    roster: tuple[bytes, ...]
+
+
+@dataclass(frozen=True)
+class Price:
+    """What a report costs a client or, with `covers`, what a plan of that many reports does."""
+
+    epsilon: float
+    delta: float
+    adjacency: Adjacency
+    covers: int | None = None
+    # Amplification counts the chance of not being picked, so those who never are pay too.
+    charges_everyone: bool = False
+
+
+class NodeSide(ABC):
+    """Prices and answers, for the simulation, the deployed node and the Flower mod alike."""
+
+    # If so, a request names no clients, and the price is paid once for the whole run.
+    chooses_clients: ClassVar[bool] = False
+
+    @property
+    def rounds(self) -> int:
+        """The rounds that the price pays for, where the node chooses its clients."""
+        return 0
+
+    @property
+    def uses_peers(self) -> bool:
+        return False
+
+    def reports(self, round: int, clients: int) -> int | None:
+        """How many reports such a node's answer holds, if the server may know."""
+        return None
+
+    @abstractmethod
+    def price(self, clients: int) -> Price:
+        """The cost to each client of a node on which this many take part."""
+
+    @abstractmethod
+    def answer(self, request: Request, train: Train, membership: Membership | None) -> Reply: ...
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """A node's payload, the number of clients that it stands for, and its first report's number."""
+
+    clients: int
+    payload: bytes
+    first: int = 0
+
+
+class Estimate(NamedTuple):
+    """The mean update, the reports behind it, and the payloads that were too unsound to count."""
+
+    mean: NDArray[np.float32]
+    reports: int
+    dropped: int
+
+
+class MissingNodes(FedprivError):
+    """A round that needs every node lacks these. It may be asked for again."""
+
+    def __init__(self, round: int, nodes: Sequence[int]) -> None:
+        super().__init__(
+            f"round {round} needs every node, but {len(nodes)} gave no usable answer (Flower ids "
+            f"{', '.join(map(str, nodes))}). The last model stands; resume once they are back"
+        )
+        self.nodes = tuple(nodes)
+
+
+class ServerSide(ABC):
+    """It keeps no state but what the run's key gives, so a checkpoint needs none of it."""
+
+    def first_reports(self, round: int, asked: Sequence[int]) -> list[int]:
+        """Where each node's reports begin within the round, given how many each is asked for."""
+        return [0] * len(asked)
+
+    def lacks(self, offered: Contribution | None) -> bool:
+        """Whether the round must wait, if this is all that one of the nodes has sent."""
+        return False
+
+    @abstractmethod
+    def estimate(self, round: int, offered: Sequence[Contribution]) -> Estimate: ...
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The public sizes of a run. `dim` is the length of a client's update.
+
+    `momentum` and `decay` describe the server's steps, exactly if `plain_steps`. `node_sizes` is
+    known only in a deployment.
+    """
+
+    clients: int
+    clients_per_round: int
+    rounds: int
+    dim: int
+    nodes: int
+    momentum: float = 0.0
+    decay: float | None = 1.0  # None while it depends on a learning rate that is not set
+    plain_steps: bool = True
+    dropout: float = 0.0
+    node_sizes: tuple[int, ...] | None = None
+
+    def sampler(self, name: str | None) -> Sampler:
+        return make_sampler(
+            name, clients=self.clients, clients_per_round=self.clients_per_round, rounds=self.rounds
+        )
+
+
+@dataclass(frozen=True)
+class PrivacyPlan(ABC):
+    """What is accounted is what runs: the statement and both sides all come from here."""
+
+    privacy: PrivacyConfig
+    shape: Shape
+    sampler: Sampler
+
+    @property
+    @abstractmethod
+    def guarantee(self) -> Guarantee | None: ...
+
+    @abstractmethod
+    def epsilon_after(self, round: int) -> float | None: ...
+
+    @abstractmethod
+    def encoding(self, key: Key) -> Encoding:
+        """What nodes are told. It reveals nothing of `key`."""
+
+    @abstractmethod
+    def server(self, key: Key) -> ServerSide: ...
+
+    @property
+    def noise_to_signal(self) -> float:
+        """The norm of the noise that the run adds up, over the most that its updates can add up."""
+        return 0.0
+
+    @property
+    def stored(self) -> NoisePlan | None:
+        """What a resumed run must find unchanged, and gets back."""
+        return None
+
+    @property
+    def bits_per_report(self) -> int:
+        return 32 * self.shape.dim
+
+    @property
+    def round_bytes(self) -> int:
+        """The uplink of one round in which nobody drops out."""
+        senders = min(self.shape.nodes, round(self.sampler.expected_cohort))
+        return senders * self.bits_per_report // 8
+
+    @property
+    def largest_reply(self) -> int:
+        """The most bytes that one node's payload can have."""
+        return self.bits_per_report // 8
+
+    def figures(self) -> dict[str, Any]:
+        """Its own part of the statement."""
+        return {}
+
+    def caveats(self) -> list[str]:
+        return []
+
+    def preview(self) -> dict[str, Any]:
+        """What only a dry run shows."""
+        return {}
+
+    def remedy(self) -> str:
+        """What to change when the noise swamps the signal."""
+        return "Raise training.clients_per_round (with data.clients) or privacy.epsilon"
+
+
+@dataclass(frozen=True)
+class Words:
+    """For readers who are new to differential privacy."""
+
+    trusted: Callable[[Statement], str]  # who must be trusted, and for what
+    outcome: str  # what the guarantee covers
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrustModel:
+    name: str
+    adjacency: Adjacency | None
+    takes: Callable[[str], bool]  # a mechanism's name
+    keys: frozenset[str]  # those of [privacy] that it reads, beside mechanism, clip and options
+    plan: Callable[[PrivacyConfig, Shape, NoisePlan | None], PrivacyPlan]
+    accept: Callable[[Terms, int, Peers | None], NodeSide]
+    words: Words | None = None
+    defaults: Callable[[PrivacyConfig, int], dict[str, Any]] = lambda privacy, clients: {}
+    # One report a client, whose error falls with the root of their number; or one sum a node.
+    sends_reports: bool = False
+    nodes_choose: bool = False  # their own clients, so that the server names none
+    one_party: bool = False  # a simulation's nodes act as one
+    default_nodes: int | None = None
+    # For `fedpriv plan`, which ranks those that have a best mechanism.
+    best_mechanism: str | None = None
+    needs_delta: bool = True
+    trusted_party: str = ""
+
+
+def default_delta(clients: int) -> float:
+    return float(f"1e-{max(5, len(str(clients - 1)) + 1)}")

@@ -1,0 +1,67 @@
+"""Masks that cancel in the sum of all nodes' answers, modulo 2³², and in no smaller sum.
+
+Each pair of nodes shares a secret by X25519. HKDF turns it into an AES-CTR key, bound to the
+roster, both nodes' places in it, the run's terms and the round. No node ever reveals a mask, so
+there is no recovery step for a server to abuse.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from numpy.typing import NDArray
+
+from fedpriv.errors import Refusal
+from fedpriv.numerics.randomness import Key
+from fedpriv.trust.seams import Peers
+from fedpriv.wire import Terms
+
+Words = NDArray[np.uint32]
+
+
+def public_key(private_key: bytes) -> bytes:
+    return X25519PrivateKey.from_private_bytes(private_key).public_key().public_bytes_raw()
+
+
+def simulated_peers(key: Key, nodes: int) -> list[Peers]:
+    private = [key.derive("masks", node).material for node in range(nodes)]
+    roster = tuple(map(public_key, private))
+    return [Peers(own, roster) for own in private]
+
+
+@dataclass(frozen=True)
+class Masks:
+    place: int
+    binding: str
+    shared: dict[int, bytes] = field(repr=False)  # by the peer's place
+
+    @classmethod
+    def agree(cls, peers: Peers, terms: Terms) -> "Masks":
+        own, roster = public_key(peers.private_key), peers.roster
+        if own not in roster:
+            raise Refusal("this node's own key is not in the roster that its owner approved")
+        private, place = X25519PrivateKey.from_private_bytes(peers.private_key), roster.index(own)
+        try:
+            shared = [private.exchange(X25519PublicKey.from_public_bytes(key)) for key in roster]
+        except ValueError:
+            raise Refusal("the roster holds something that is no usable X25519 key") from None
+        # Several spellings of a key give one secret, so it is the secrets that must differ.
+        if len(set(shared)) < len(roster):
+            raise Refusal("the roster holds one key twice")
+        binding = hashlib.sha256(b"".join(roster) + terms.model_dump_json().encode()).hexdigest()
+        return cls(place, binding, {peer: s for peer, s in enumerate(shared) if peer != place})
+
+    def applied(self, words: Words, round: int) -> Words:
+        masked = words.copy()
+        for peer, secret in self.shared.items():
+            purpose = json.dumps(["fedpriv sum", self.binding, *sorted((self.place, peer)), round])
+            key = HKDF(SHA256(), 32, salt=None, info=purpose.encode()).derive(secret)
+            stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+            mask = np.frombuffer(stream.update(bytes(4 * len(words))), "<u4")
+            (np.add if peer > self.place else np.subtract)(masked, mask, out=masked)
+        return masked

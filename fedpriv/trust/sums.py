@@ -1,0 +1,75 @@
+"""Sums of clipped updates: forming one on a node, and adding up the nodes' on the server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpriv.numerics.rounding import grid_step, to_grid
+from fedpriv.trust.seams import (
+    Contribution,
+    Estimate,
+    Indices,
+    Membership,
+    NodeSide,
+    Price,
+    ServerSide,
+    Train,
+)
+from fedpriv.wire import Reply, Request
+
+if TYPE_CHECKING:
+    from fedpriv.noise.streams import NoiseStream
+
+# Honest nodes clip a little inside the bound, so this allows for rounding and no more.
+_ROUNDING = 1e-6
+
+
+def clipped_sum(train: Train, slots: Indices, clip: float, dim: int) -> NDArray[np.float64]:
+    total = np.zeros(dim)
+    for updates, _ in train(slots):
+        total += updates.clipped_sum(clip)
+    return total
+
+
+@dataclass(frozen=True)
+class PlainSumNode(NodeSide):
+    """Sends the sum without noise. Only a trust model that says so to its owner may use it."""
+
+    dim: int
+    cost: Price
+
+    def price(self, clients: int) -> Price:
+        return self.cost
+
+    def answer(self, request: Request, train: Train, membership: Membership | None) -> Reply:
+        total = clipped_sum(train, request.named, request.terms.encoding.clip, self.dim)
+        return Reply(request.round, total.astype("<f4").tobytes())
+
+
+@dataclass(frozen=True)
+class SumServer(ServerSide):
+    """Adds the round's noise, whoever came, and divides by a number fixed in advance."""
+
+    dim: int
+    clip: float
+    denominator: float
+    noise: "NoiseStream | None"
+
+    def estimate(self, round: int, offered: Sequence[Contribution]) -> Estimate:
+        total = np.zeros(self.dim) if self.noise is None else self.noise.draw(round)
+        sound = []
+        for part in offered:
+            if len(part.payload) != 4 * self.dim:
+                continue
+            with np.errstate(invalid="ignore"):
+                in_clips = np.divide(np.frombuffer(part.payload, "<f4"), self.clip, dtype=float)
+            if np.linalg.norm(in_clips) <= part.clients * (1 + _ROUNDING):  # false for NaN
+                total += in_clips
+                sound.append(part.clients)
+        if self.noise is not None:
+            total = to_grid(total, grid_step(self.noise.scale))
+        mean = (total * (self.clip / self.denominator)).astype(np.float32)
+        return Estimate(mean, sum(sound), len(offered) - len(sound))
