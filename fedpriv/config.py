@@ -86,6 +86,7 @@ class TrainingConfig(_Table):
     eval_every: Count | None = None
     device: Literal["cpu", "cuda"] = "cpu"
     round_timeout: Positive = 120.0
+    tensorboard: bool | None = None
 
 
 class PrivacyConfig(_Table):
@@ -174,8 +175,7 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
     config = _validate(tables)
     if any(map(plugins.is_reference, _code_names(config))):
         config = config.replace({"code_folder": config.code_folder or str(folder)})
-        plugins.add_folder(Path(str(config.code_folder)))
-        plugins.add_folder(Path.cwd())
+        plugins.prefer_folders(Path(str(config.code_folder)), Path.cwd())
     return config
 
 

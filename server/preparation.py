@@ -7,32 +7,31 @@ from torch import nn
 from fedpriv.config import Config
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Dataset
-from fedpriv.data.federation import federate
-from fedpriv.data.sources import load_dataset
+from fedpriv.data.federation import Federation
 from fedpriv.errors import notice
 from fedpriv.learning.isolation import private_copy
 from fedpriv.learning.learner import Learner
 from fedpriv.learning.models import OBJECT, build_model, checked
 from fedpriv.numerics.randomness import Key
-from fedpriv.server.calibration.in_run import checked_calibration
+from fedpriv.server.division import divide
 from fedpriv.server.session import Task
-from fedpriv.trust import resolve_trust
 
 
 def prepare(
     config: Config, model: nn.Module | None = None, dataset: Dataset | None = None, rows: Any = None
 ) -> tuple[Task, ClientData]:
     """The server's part and the clients' part. A `model` that is passed in is left untouched."""
-    resolve_trust(config.privacy, quiet=True)  # a mistyped name should not wait for the data
     if model is not None:
         config = config.replace({"model.name": OBJECT, "model.options": {}})
-    federation = federate(dataset or load_dataset(config, rows), config)
+    config, federation = divide(config, dataset, rows)
+    return task_for(config, federation, model), federation.train
+
+
+def task_for(config: Config, federation: Federation, model: nn.Module | None = None) -> Task:
     schema = federation.schema
-    config = checked_calibration(
-        config.replace(federation.defaults), schema, federation.calibration
-    )
     if model is None:
-        seed = Key.from_seed(config.seed).public_seed("model")
+        # Public, and the same when an unseeded run resumes: frozen weights may be drawn from it.
+        seed = Key.from_seed(config.seed or 0).public_seed("model")
         model = build_model(config.model.name, config.model.options, schema, seed)
     else:
         model = checked(private_copy(model), schema)
@@ -40,7 +39,7 @@ def prepare(
     reason = Learner(model, schema, training.local_steps, training.local_learning_rate).loop_reason
     if reason:
         notice(f"torch.func cannot vectorise this model, so clients run in a loop ({reason})")
-    task = Task(
+    return Task(
         config,
         federation.train.clients,
         schema,
@@ -51,4 +50,3 @@ def prepare(
         federation.caveats,
         federation.fingerprint(),
     )
-    return task, federation.train

@@ -8,7 +8,6 @@ from typing import Annotated, TypeVar
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from fedpriv.errors import InputError
@@ -81,6 +80,8 @@ def comma_list(text: str, convert: Callable[[str], T], option: str) -> list[T]:
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[int, int, str], None]]:
     """Yield `show(done, total, status)`: a bar on a terminal, and about ten lines in a log."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
     console = Console(stderr=True, markup=False, highlight=False)
     bar = Progress(
         TextColumn(label, markup=False),

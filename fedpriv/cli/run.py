@@ -41,21 +41,17 @@ def command(
     overrides = parse_overrides(settings or ()) | data_overrides(encoding, columns)
     config, folder = locate_run(source, overrides, out, resume=resume)
     if dry_run:
-        from fedpriv.plan.statement import describe_plan
-        from fedpriv.server.preparation import prepare
-        from fedpriv.server.session import plan_task
+        from fedpriv.server.dry_run import describe_run
 
-        task, _ = prepare(config)
-        result = describe_plan(plan_task(task), task.caveats)
+        result = describe_run(config)
         rows = _plan_rows(result)
     else:
-        folder.check_usable(resume=resume)
-        from fedpriv.server.simulation import simulate
+        from fedpriv.server.launch import launch
 
         with progress("round") as show:
-            result = simulate(
+            result = launch(
                 config,
-                folder.path,
+                folder,
                 workers=workers,
                 ray_address=ray_address,
                 resume=resume,

@@ -1,0 +1,20 @@
+"""A simulation's data, read and divided among clients. Nothing here imports torch."""
+
+from typing import Any
+
+from fedpriv.config import Config
+from fedpriv.data.examples import Dataset
+from fedpriv.data.federation import Federation, federate
+from fedpriv.data.sources import load_dataset
+from fedpriv.server.calibration.in_run import checked_calibration
+from fedpriv.trust import resolve_trust
+
+
+def divide(
+    config: Config, dataset: Dataset | None = None, rows: Any = None
+) -> tuple[Config, Federation]:
+    """The division, and the config with the defaults that the data decides."""
+    resolve_trust(config.privacy, quiet=True)  # a mistyped name should not wait for the data
+    federation = federate(dataset or load_dataset(config, rows), config)
+    config = config.replace(federation.defaults)
+    return checked_calibration(config, federation.schema, federation.calibration), federation

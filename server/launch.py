@@ -1,0 +1,32 @@
+"""The way in to a simulation. It imports nothing heavy, so that Ray can start beside torch."""
+
+from typing import TYPE_CHECKING, Any
+
+from fedpriv.config import Config
+from fedpriv.runs.folder import RunFolder
+from fedpriv.runtime.pool import head_start
+
+if TYPE_CHECKING:
+    from fedpriv.server.simulation import RunResult
+
+WORKER_IMPORTS = ("fedpriv.clients.simulated", "fedpriv.clients.app", "fedpriv.runtime.pool_grid")
+
+
+def launch(
+    config: Config,
+    folder: RunFolder,
+    *,
+    workers: int | None,
+    ray_address: str | None = None,
+    resume: bool = False,
+    **options: Any,
+) -> "RunResult":
+    """`simulate`, with the workers starting while this process imports and reads the data."""
+    folder.check_usable(resume=resume)
+    needless = folder.summary_file.exists() or config.training.device != "cpu"
+    with head_start(0 if needless else workers, ray_address, WORKER_IMPORTS):
+        from fedpriv.server.simulation import simulate
+
+        return simulate(
+            config, folder.path, workers=workers, ray_address=ray_address, resume=resume, **options
+        )
