@@ -1,6 +1,6 @@
 """The public functions. Heavy imports stay inside them, so that `import fedpriv` is quick."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,7 @@ def run(
     ray_address: str | None = None,
     model: "nn.Module | None" = None,
     data: Any = None,
+    callbacks: Iterable[Callable[[dict[str, Any]], object]] | None = None,
 ) -> "RunResult":
     """Train in a simulated federation, and leave a run folder.
 
@@ -35,9 +36,14 @@ def run(
 
     `data` stands in for `data.dataset`: a data frame, a mapping of columns, a torch or Hugging Face
     data set or loader, a dict of any of these by client, or (train, test).
+
+    Each of `callbacks` gets a round's line of metrics.jsonl, once that round is on disk. If one
+    returns True, the run ends there, and states the ε spent so far.
     """
     from fedpriv.config import IN_MEMORY
     from fedpriv.runs.locate import locate_run
+    from fedpriv.server.callbacks import checked_callbacks
+    from fedpriv.server.launch import launch
 
     _check_count("workers", 0 if workers is None else workers, least=0)
     if data is not None:
@@ -45,16 +51,15 @@ def run(
         overrides = {**(overrides or {}), "data.dataset": path}
         source = {} if source is None and not resume else source
     config, folder = locate_run(source, overrides, out, resume=resume)
-    from fedpriv.server.simulation import simulate
-
-    return simulate(
+    return launch(
         config,
-        folder.path,
+        folder,
         workers=workers,
         ray_address=ray_address,
         resume=resume,
         model=model,
         rows=data,
+        callbacks=checked_callbacks(callbacks),
     )
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message
@@ -10,6 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedpriv.errors import Diverged, FedprivError
 from fedpriv.learning.learner import NOT_FINITE
 from fedpriv.plan.statement import planned_traffic
+from fedpriv.server.callbacks import Callback, asked_to_stop
 from fedpriv.server.checkpoints import Line
 from fedpriv.server.session import OnRound, Session
 from fedpriv.strategies.rounds import Cohorts, strategy_for
@@ -25,6 +27,7 @@ def build_server_app(
     cohorts: Cohorts,
     *,
     on_round: OnRound | None = None,
+    callbacks: Sequence[Callback] = (),
     simulated: bool = False,
 ) -> ServerApp:
     """An app that runs the session's remaining rounds. Call `finish` after it."""
@@ -32,13 +35,20 @@ def build_server_app(
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        _train(grid, session, cohorts, on_round, simulated)
+        # The summary marks the end of training, also where a callback chose it.
+        if not session.folder.summary_file.exists():
+            _train(grid, session, cohorts, on_round, callbacks, simulated)
 
     return app
 
 
 def _train(
-    grid: Grid, session: Session, cohorts: Cohorts, on_round: OnRound | None, simulated: bool
+    grid: Grid,
+    session: Session,
+    cohorts: Cohorts,
+    on_round: OnRound | None,
+    callbacks: Sequence[Callback],
+    simulated: bool,
 ) -> None:
     plan, progress = session.plan, session.progress
     strategy = strategy_for(plan, session.key, cohorts)
@@ -69,11 +79,13 @@ def _train(
         line = _log(session, realised | {"seconds": float(f"{clock - started:.4g}")}, metrics)
         # Broadcasting a model releases it, so it is on disk before the next round begins.
         may_wait = plan.config.seed is not None and clock - committed < _SEEDED_COMMIT_SECONDS
-        if round == plan.rounds or not may_wait:
+        if round == plan.rounds or callbacks or not may_wait:
             session.state.commit(progress)
             committed = clock
         if on_round:
             on_round(line, plan.rounds)
+        if asked_to_stop(callbacks, line):
+            return
 
 
 def _log(session: Session, realised: Line, metrics: Line) -> Line:

@@ -2,16 +2,19 @@
 
 import json
 import os
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from fedpriv.errors import FedprivError, describe
 from fedpriv.files import (
     check_format,
+    read_bytes,
     read_versioned_json,
     write_atomically,
     write_failure,
@@ -20,6 +23,7 @@ from fedpriv.files import (
 from fedpriv.learning.optimizers import Vector
 from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.numerics.randomness import Key
+from fedpriv.runs.fingerprint import checksum
 from fedpriv.runs.folder import RunFolder
 
 FORMAT = 1
@@ -53,6 +57,7 @@ class State:
         self._logs = {"public": folder.metrics_file, "realised": folder.state / "realised.jsonl"}
         self._log_sizes = dict.fromkeys(self._logs, 0)
         self._unlogged = dict.fromkeys(self._logs, "")
+        self._log_checksum = 0  # of the public log, up to its size
 
     @property
     def finished(self) -> bool:
@@ -63,24 +68,30 @@ class State:
             self._check_nothing_released(self._secrets)
             return None
         stored = read_versioned_json(self._secrets, FORMAT)
+        if not _intact(stored, {}):
+            raise _damaged(self._secrets, "its checksum fails")
         done = self._read_checkpoint()[0]["round"] if self._checkpoint.exists() else 0
         noise = NoisePlan.from_json(stored["noise"], done) if stored["noise"] else None
         return Secrets(Key(bytes.fromhex(stored["key"])), noise, stored["fingerprint"])
 
-    def write_secrets(self, secrets: Secrets) -> None:
+    def create(self) -> None:
         try:
             self._folder.state.mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
             raise write_failure(self._folder.state, error) from None
+
+    def write_secrets(self, secrets: Secrets) -> None:
         stored = {
             "format": FORMAT,
             "key": secrets.key.material.hex(),
             "noise": secrets.noise.to_json() if secrets.noise else None,
             "fingerprint": secrets.fingerprint,
         }
-        write_json(self._secrets, stored, secret=True)
+        write_json(self._secrets, _sealed(stored, {}), secret=True)
 
     def _check_nothing_released(self, missing: Path) -> None:
+        if self._folder.weights_file.exists() and not self._checkpoint.exists():
+            self._folder.check_finished()  # names the file that was lost
         if self._folder.metrics_file.exists() or self._checkpoint.exists():
             raise FedprivError(
                 f"{missing} is missing, and starting over would spend the privacy budget again. "
@@ -95,14 +106,16 @@ class State:
 
     def commit(self, progress: Progress) -> None:
         tensors = {f"optimizer.{name}": value for name, value in progress.optimizer.items()}
+        tensors["weights"] = progress.weights
         header = {
             "format": FORMAT,
             "round": progress.round,
             "totals": progress.totals,
             "log_sizes": self._log_sizes,
+            "log_checksum": self._log_checksum,
             "unlogged": self._unlogged,
         }
-        content = save({"weights": progress.weights, **tensors}, {"fedpriv": json.dumps(header)})
+        content = save(tensors, {"fedpriv": json.dumps(_sealed(header, tensors))})
         write_atomically(self._checkpoint, content, secret=True)
         self._write_logs()
 
@@ -113,17 +126,27 @@ class State:
             return None
         header, tensors = self._read_checkpoint()
         self._log_sizes, self._unlogged = header["log_sizes"], header["unlogged"]
-        committed = self._log_sizes["public"] + len(self._unlogged["public"].encode())
-        metrics = self._folder.metrics_file
-        if metrics.exists() and metrics.stat().st_size > committed:
-            raise FedprivError(
-                f"{self._checkpoint} is older than {metrics.name}, and resuming from it would "
-                "release rounds twice with the same noise. Begin a new run in a new folder"
-            )
+        self._check_log(header.get("log_checksum"))
         self._write_logs()
         weights = tensors.pop("weights")
         optimizer = {name.removeprefix("optimizer."): value for name, value in tensors.items()}
         return Progress(header["round"], weights, optimizer, header["totals"])
+
+    def _check_log(self, expected: int | None) -> None:
+        """The log is also the only witness against a checkpoint put back from a copy."""
+        metrics, size = self._folder.metrics_file, self._log_sizes["public"]
+        content = read_bytes(metrics) if metrics.exists() else b""
+        if len(content) > size + len(self._unlogged["public"].encode()):
+            raise FedprivError(
+                f"{self._checkpoint} is older than {metrics.name}, and resuming from it would "
+                "release rounds twice with the same noise. Begin a new run in a new folder"
+            )
+        self._log_checksum = zlib.crc32(content[:size])
+        if len(content) < size or expected not in (None, self._log_checksum):
+            raise FedprivError(
+                f"{metrics} has been {'changed' if content else 'deleted or emptied'}, and it is "
+                "the record of the rounds released. Restore it, or begin a new run in a new folder"
+            )
 
     def _read_checkpoint(self) -> tuple[Line, dict[str, Vector]]:
         try:
@@ -131,10 +154,11 @@ class State:
                 header = json.loads(file.metadata()["fedpriv"])
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
-            raise FedprivError(
-                f"{self._checkpoint} is damaged ({describe(error)}). "
-                "Begin a new run in a new folder"
-            ) from None
+            raise _damaged(self._checkpoint, describe(error)) from None
+        if not _intact(header, tensors):
+            raise _damaged(self._checkpoint, "its checksum fails")
+        if not np.isfinite(tensors.get("weights", np.nan)).all():
+            raise _damaged(self._checkpoint, "its weights are not finite")
         check_format(header.get("format"), FORMAT, self._checkpoint)
         return header, tensors
 
@@ -154,8 +178,25 @@ class State:
             except OSError as error:
                 raise write_failure(path, error) from None
             self._unlogged[name] = ""
+            if name == "public":
+                self._log_checksum = zlib.crc32(content, self._log_checksum)
 
     def destroy(self) -> None:
         """Delete the secrets, which marks the run as finished, and then the checkpoint."""
         for path in (self._secrets, self._checkpoint, *self._folder.state.glob(".*.draft")):
             path.unlink(missing_ok=True)
+
+
+def _sealed(content: Line, tensors: dict[str, Vector]) -> Line:
+    parts = (part for name in sorted(tensors) for part in (name, tensors[name]))
+    return content | {"checksum": checksum([json.dumps(content), *parts])}
+
+
+def _intact(stored: Line, tensors: dict[str, Vector]) -> bool:
+    """Release 0.1.0 stored no checksum."""
+    content = {key: value for key, value in stored.items() if key != "checksum"}
+    return stored.get("checksum") in (None, _sealed(content, tensors)["checksum"])
+
+
+def _damaged(path: Path, sign: str) -> FedprivError:
+    return FedprivError(f"{path} is damaged ({sign}). Begin a new run in a new folder")

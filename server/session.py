@@ -18,8 +18,10 @@ from fedpriv.plan.defaults import make_plan
 from fedpriv.plan.frozen import Plan
 from fedpriv.plan.statement import planned_traffic, privacy_statement
 from fedpriv.reports.publish import publish
+from fedpriv.runs import fingerprint
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runtime.pool import Pool
+from fedpriv.server import resuming
 from fedpriv.server.calibration.in_run import calibrate_if_asked
 from fedpriv.server.calibration.spend_book import SpendBook
 from fedpriv.server.checkpoints import Line, Progress, Secrets, State
@@ -77,12 +79,14 @@ def plan_task(task: Task, folder: RunFolder | None = None) -> Plan:
     state = State(folder)
     secrets = None if state.finished else state.read_secrets()
     plan = _plan(task, secrets.noise if secrets else None)
-    _check_same_config(folder, plan.config)
-    if secrets and secrets.fingerprint != _fingerprint(task):
+    resuming.check_same_config(folder, task.config, plan.config)
+    if secrets and secrets.fingerprint != resuming.training_digest(task):
         raise InputError(
             f"the data or the model has changed since the run in {folder.path} began. "
             "Restore them, or begin a new run in a new folder"
         )
+    if secrets or state.finished:
+        resuming.check_same_inputs(folder, task, finished=state.finished)
     return plan
 
 
@@ -97,28 +101,18 @@ def _plan(task: Task, noise: NoisePlan | None) -> Plan:
     )
 
 
-def _fingerprint(task: Task) -> str:
-    return f"{task.clients} clients, {task.dim} weights, data {task.data_fingerprint}"
-
-
-def _check_same_config(folder: RunFolder, config: Config) -> None:
-    before, now = folder.read_config().dotted(), config.dotted()
-    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
-    if changed:
-        listed = ", ".join(f"{key} was {before.get(key)!r}, is {now.get(key)!r}" for key in changed)
-        raise InputError(
-            f"the config has changed since the run in {folder.path} began: {listed}. "
-            "Resume it as it was, or begin a new run in a new folder"
-        )
-
-
 def open_session(task: Task, plan: Plan, folder: RunFolder, began: float | None = None) -> Session:
     """Begin or resume an unfinished run. The caller holds `folder.locked()`."""
     state = State(folder)
     secrets = state.read_secrets()
     if secrets is None:
-        secrets = Secrets(Key.from_seed(plan.config.seed), plan.privacy.stored, _fingerprint(task))
+        secrets = Secrets(
+            Key.from_seed(plan.config.seed), plan.privacy.stored, resuming.training_digest(task)
+        )
         folder.write_config(plan.config)
+        state.create()
+        parts = resuming.fingerprint_of(task, folder)
+        fingerprint.store(folder, parts, secret=plan.config.seed is None)
     # Also on resuming: a plan in an earlier format must be stored anew before another round.
     state.write_secrets(secrets)
     progress = state.restore()
@@ -144,11 +138,13 @@ def finish(session: Session, pool: Pool) -> dict[str, Any]:
     calibrate_if_asked(folder, task, session.key, pool)
     publish(folder, task.config.model, task.schema)
     session.state.destroy()
+    if not task.data_fingerprint:  # a deployed server never opens its finished run again
+        fingerprint.forget(folder)
     return folder.read_summary()
 
 
 def _summary(session: Session, model_sha256: str) -> dict[str, Any]:
-    plan, task = session.plan, session.task
+    plan, task, rounds = session.plan, session.task, session.progress.round
     totals = {k: v for k, v in session.progress.totals.items() if k not in session.withheld}
     realised: dict[str, Any] = {
         "reports": totals["reports"],
@@ -161,16 +157,17 @@ def _summary(session: Session, model_sha256: str) -> dict[str, Any]:
         "training_seconds": round(totals["training_seconds"], 3),
     }
     if plan.secret_schedule:
-        reports, uplink_bytes = (plan.rounds * value for value in planned_traffic(plan))
+        reports, uplink_bytes = (rounds * value for value in planned_traffic(plan))
         realised = dict.fromkeys(realised) | {"reports": reports, "uplink_bytes": uplink_bytes}
     return {
         **session.evaluate(task.test),
         **({"validation": session.evaluate(task.validation)} if task.validation else {}),
-        "rounds": plan.rounds,
+        "rounds": rounds,
+        **({"planned_rounds": plan.rounds} if rounds < plan.rounds else {}),
         "clients": plan.clients,
         "parameters": plan.dim,
         "bits_per_report": plan.privacy.bits_per_report,
         **realised,
-        "privacy": privacy_statement(plan, task.caveats),
+        "privacy": privacy_statement(plan, task.caveats, after=rounds),
         "model_sha256": model_sha256,
     }

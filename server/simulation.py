@@ -1,9 +1,9 @@
 """A simulated federation, from its config to its run folder."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,13 @@ from fedpriv.errors import InputError
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runtime.pool import open_pool
 from fedpriv.runtime.pool_grid import PoolGrid, server_identity
+from fedpriv.server import tensorboard
 from fedpriv.server.app import build_server_app
-from fedpriv.server.checkpoints import State
+from fedpriv.server.callbacks import Callback
+from fedpriv.server.checkpoints import Line, State
+from fedpriv.server.launch import WORKER_IMPORTS
 from fedpriv.server.preparation import prepare
+from fedpriv.server.resuming import reopen_finished
 from fedpriv.server.session import OnRound, Session, finish, open_session, plan_task
 from fedpriv.strategies.rounds import Cohorts
 
@@ -36,11 +40,15 @@ _NODE_WAIT_SECONDS = 60
 
 @dataclass(frozen=True)
 class RunResult:
-    """`summary` is the folder's summary.json, and `model` the trained, uncalibrated module."""
+    """`summary` is the folder's summary.json, and `model` the trained, uncalibrated module.
+
+    `history` holds the lines of metrics.jsonl, one dict a round.
+    """
 
     summary: dict[str, Any]
     model: nn.Module
     folder: Path
+    history: list[Line] = field(default_factory=list, repr=False)
 
 
 def simulate(
@@ -51,11 +59,12 @@ def simulate(
     ray_address: str | None = None,
     resume: bool = False,
     on_round: OnRound | None = None,
+    callbacks: Sequence[Callback] = (),
     model: nn.Module | None = None,
     dataset: Dataset | None = None,
     rows: Any = None,
 ) -> RunResult:
-    """Every check on the input comes before the folder is made and before Ray starts.
+    """Every check on the input comes before the folder is made.
 
     `dataset` is the config's data, if that has been read already. `rows` are the user's own
     objects, where the config says that its data is in memory.
@@ -65,6 +74,7 @@ def simulate(
     config = folder.as_begun(config)
     if config.data.reading == 1 and dataset and dataset.schema.reading:
         dataset = None  # it was read by later rules than the run began with
+    tensorboard.check_installed(config)
     with _one_thread():
         task, data = prepare(config, model, dataset, rows)
         plan = plan_task(task, folder)
@@ -77,28 +87,41 @@ def simulate(
             state = State(folder)
             if state.finished:
                 state.destroy()
-                folder.read_weights(task.model)
-                return RunResult(folder.read_summary(), task.model, folder.path)
+                reopen_finished(folder, task)
+                return _result(folder, task.model)
             most = 1 if gpu and ray_address is None else plan.nodes
-            with open_pool(workers, ray_address, most=most, gpu=gpu) as pool:
+            with open_pool(
+                workers, ray_address, most=most, gpu=gpu, imports=WORKER_IMPORTS
+            ) as pool:
                 session = open_session(task, plan, folder, began)
-                server_app, client_app = simulation_apps(session, data, on_round)
-                grid = PoolGrid(pool, client_app, plan.nodes)
-                grid.wait_until_ready()
-                with server_identity() as context:
-                    server_app(grid, context)
-                return RunResult(finish(session, pool), task.model, folder.path)
+                with tensorboard.following(folder, plan.config, on_round) as watcher:
+                    server_app, client_app = simulation_apps(session, data, watcher, callbacks)
+                    grid = PoolGrid(pool, client_app, plan.nodes)
+                    grid.wait_until_ready()
+                    with server_identity() as context:
+                        server_app(grid, context)
+                finish(session, pool)
+                return _result(folder, task.model)
+
+
+def _result(folder: RunFolder, model: nn.Module) -> RunResult:
+    return RunResult(folder.read_summary(), model, folder.path, folder.read_metrics())
 
 
 def simulation_apps(
-    session: Session, data: ClientData, on_round: OnRound | None = None
+    session: Session,
+    data: ClientData,
+    on_round: OnRound | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> tuple[ServerApp, ClientApp]:
     """The two apps. They run on any Flower Grid that has the plan's number of nodes."""
     plan, training = session.plan, session.plan.config.training
     node, key = Node(data, session.task.model, training.device), session.key.derive("clients")
     nodes = SimulatedNodes(node, key, plan.nodes, plan.trust.one_party, training.dropout)
     return (
-        build_server_app(session, _cohorts(session), on_round=on_round, simulated=True),
+        build_server_app(
+            session, _cohorts(session), on_round=on_round, callbacks=callbacks, simulated=True
+        ),
         build_client_app(nodes),
     )
 

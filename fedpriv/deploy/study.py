@@ -12,6 +12,7 @@ _SIMULATION_ONLY = {
     "seed": "seeded noise protects nobody, so all keys come from the operating system",
     "training.dropout": "real nodes drop out by themselves",
     "data.validation": "the server holds no training clients to set aside",
+    "training.tensorboard": "a deployment is followed with `fedpriv deploy status`",
 }
 # No plan depends on these, so they may change while a run is under way.
 FREE_TO_CHANGE = ("training.round_timeout", "data.nodes")

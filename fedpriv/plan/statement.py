@@ -27,8 +27,23 @@ def privacy_statement(
         "sampling": privacy.sampler.name,
         "reports_per_client": privacy.sampler.turns_after(last),
         **privacy.figures(),
-        "caveats": [*_common_caveats(plan), *privacy.caveats(), *caveats],
+        "caveats": [
+            *_common_caveats(plan),
+            *_ended_early(plan, last),
+            *privacy.caveats(),
+            *caveats,
+        ],
     }
+
+
+def _ended_early(plan: Plan, last: int) -> list[str]:
+    if last == plan.rounds or (guarantee := plan.privacy.guarantee) is None:
+        return []
+    return [
+        f"The run ended after round {last:,} of {plan.rounds:,}, and ε is what those rounds spend. "
+        "If that round was chosen by looking at the run's results, only the planned "
+        f"ε = {guarantee.epsilon:.6g} is proved."
+    ]
 
 
 def _common_caveats(plan: Plan) -> list[str]:

@@ -1,6 +1,7 @@
 """Digests of all that a run reads besides its config, so that resuming can name what changed."""
 
 import inspect
+import json
 import re
 import zlib
 from collections.abc import Iterable, Mapping
@@ -14,7 +15,7 @@ from fedpriv import plugins
 from fedpriv.config import Config
 from fedpriv.data.examples import Examples
 from fedpriv.errors import InputError
-from fedpriv.files import read_versioned_json, write_json
+from fedpriv.files import read_toml, read_versioned_json, write_json
 from fedpriv.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ FORMAT = 1
 _FILE = "fingerprint.json"
 # A finished run has these in its own file of weights.
 FROZEN = "the frozen part of the model"
+_FREE_TO_CHANGE = ("device", "eval_every", "round_timeout", "tensorboard")
 
 # Each part's name, as a message shows it, and its digest.
 Fingerprint = dict[str, str]
@@ -36,6 +38,20 @@ def checksum(parts: Iterable[Any]) -> str:
         raw = part.encode() if isinstance(part, str) else np.ascontiguousarray(part).data
         total = zlib.crc32(raw, total)
     return f"{total:08x}"
+
+
+def of_stored_config(folder: RunFolder) -> Fingerprint:
+    """What the guarantee rests on, in the file that a resumed run takes its config from.
+
+    Paths are left out, so that they can be corrected after a move.
+    """
+    tables = read_toml(folder.config_file)
+    training = {k: v for k, v in tables.get("training", {}).items() if k not in _FREE_TO_CHANGE}
+    parts = {"seed": tables.get("seed"), "[privacy]": tables.get("privacy"), "[training]": training}
+    return {
+        f"{name} in its config.toml": checksum([json.dumps(part, sort_keys=True, default=str)])
+        for name, part in parts.items()
+    }
 
 
 def of_code(config: Config) -> Fingerprint:

@@ -18,6 +18,7 @@ from fedpriv.files import (
     write_json,
 )
 from fedpriv.locks import held
+from fedpriv.runs.description import MODEL_FILE
 
 if TYPE_CHECKING:
     from torch import nn
@@ -48,6 +49,22 @@ class RunFolder:
     @property
     def state(self) -> Path:
         return self.path / "state"
+
+    def missing(self) -> list[str]:
+        """The files of a finished run that the folder lacks. Its report can be made at any time."""
+        kept = (self.config_file, self.summary_file, self.metrics_file, self.weights_file)
+        return [path.name for path in (*kept, self.path / MODEL_FILE) if not path.is_file()]
+
+    def check_finished(self) -> None:
+        """Refuse a finished run that is no longer whole, but for what its config determines."""
+        remedy = "Restore it from a copy, or begin a new run in a new folder"
+        if lost := [name for name in self.missing() if name != MODEL_FILE]:
+            raise InputError(f"the finished run in {self.path} has lost its {lost[0]}. {remedy}")
+        summary = self.read_summary()
+        if hashlib.sha256(read_bytes(self.weights_file)).hexdigest() != summary.get("model_sha256"):
+            raise InputError(f"{self.weights_file} is not the model that was trained. {remedy}")
+        if len(self.read_metrics()) != summary.get("rounds"):
+            raise InputError(f"{self.metrics_file} has lost or gained rounds. {remedy}")
 
     def check_usable(self, *, resume: bool) -> None:
         """Refuse a folder that holds anything but, when resuming, a run."""
