@@ -2,6 +2,8 @@
 
 import copy
 import json
+import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,6 +30,8 @@ from fedpriv.wire import RECORD_KEY, WEIGHTS_KEY, Encoding, Reply, flatten
 
 App = Callable[[Message, Context], Message]
 
+_log = logging.getLogger("fedpriv")
+
 
 class PrivacyMod:
     """Makes a ClientApp one private client. Put it first in `ClientApp(mods=[...])`.
@@ -36,10 +40,11 @@ class PrivacyMod:
     nothing else leaves. An exception, or a reply of the wrong form, counts as a zero update.
 
     `epsilon` and `delta` cap what the client spends over all runs, as recorded in the SQLite file
-    `ledger`; nodes may share one if each has its own `partition-id`. With `trust="local"` the node
-    answers local-DP training requests and nothing else. With `trust="central"` it also sends its
-    clipped update without noise to a server that promises central DP, and lets other kinds of
-    message through. `mechanisms` lists the local mechanisms allowed: by default the shipped ones.
+    `ledger`, whose path should be absolute; nodes may share one if each has its own `partition-id`.
+    With `trust="local"` the node answers local-DP training requests and nothing else. With
+    `trust="central"` it also sends its clipped update without noise to a server that promises
+    central DP, and lets other kinds of message through. `mechanisms` lists the local mechanisms
+    allowed: by default the shipped ones.
     """
 
     def __init__(
@@ -67,6 +72,7 @@ class PrivacyMod:
         for name in self._allowed["local"]:
             if not is_local(name):
                 raise unknown("local mechanism", name, LOCAL_MECHANISMS)
+        self._is_relative = not Path(ledger).expanduser().is_absolute()
         self._path = Path(ledger).expanduser().absolute()
         self._ledger: Ledger | None = None
 
@@ -88,19 +94,21 @@ class PrivacyMod:
 
     def _answer(self, message: Message, context: Context, call_next: App) -> Reply:
         request, weights = read_request(message)
-        if request.named.tolist() != [0] or not len(weights):
+        names = _trained_names(message, request.terms.trained)
+        before = flatten(message.content.array_records[WEIGHTS_KEY][name].numpy() for name in names)
+        if request.named.tolist() != [0] or not len(before):
             raise Refusal("this node is one client, and needs weights to train")
         self._check(request.terms.encoding)
-        side = accept(request.terms, len(weights))
+        side = accept(request.terms, len(before))
         # The node's own config is its owner's, and unlike its Flower id it outlasts a restart.
         client = str(context.node_config.get("partition-id", "client"))
 
         def produce() -> bytes:
-            update = _OneUpdate(_update(message, context, call_next, weights)[None])
+            update = _OneUpdate(_update(message, context, call_next, names, before)[None])
             rng = Key.from_seed(None).generator()
             return side.answer(request, lambda slots: iter([(update, rng)]), None).payload
 
-        self._ledger = self._ledger or Ledger.create(self._path)
+        self._ledger = self._ledger or self._open_ledger()
         payload = self._ledger.release(
             json.dumps([client, request.terms.run, request.round]),
             replace(request, slots=None).digest(f"{context.node_id} ".encode(), weights),
@@ -109,6 +117,22 @@ class PrivacyMod:
             **charge_for(request.terms, side.price(1), self._cap),
         )
         return Reply(request.round, payload)
+
+    def _open_ledger(self) -> Ledger:
+        is_new, ledger = not os.path.lexists(self._path), Ledger.create(self._path)
+        if is_new:
+            notice(
+                f"created the ledger {self._path}, so its clients begin with their whole budget. "
+                "If they have reported before, stop, and restore the ledger that recorded it"
+            )
+        if self._is_relative:
+            notice(
+                f"the ledger is {self._path}. Its path is relative, so another working folder "
+                "would begin a new budget: give PrivacyMod an absolute path"
+            )
+        else:
+            _log.info("the ledger is %s", self._path)
+        return ledger
 
     def _check(self, encoding: Encoding) -> None:
         """The owner's allow-list. It comes before anything that the request names is imported."""
@@ -135,19 +159,31 @@ class _OneUpdate:
         return np.asarray(clip_rows(self.row, clip)[0])
 
 
-def _update(message: Message, context: Context, app: App, before: NDArray[Any]) -> NDArray[Any]:
+def _trained_names(message: Message, named: list[str] | None) -> list[str]:
+    """The server may pick any of its own arrays: the report is as private for each choice."""
+    sent = message.content.array_records[WEIGHTS_KEY]
+    floats = [name for name, array in sent.items() if np.dtype(array.dtype).kind == "f"]
+    if named is not None and (len(set(named)) < len(named) or not set(named) <= set(floats)):
+        raise Refusal("the request's trained arrays are not among its floating-point ones")
+    return floats if named is None else named
+
+
+def _update(
+    message: Message, context: Context, app: App, names: list[str], before: NDArray[Any]
+) -> NDArray[Any]:
     """Returned minus received weights. Whatever goes wrong stays in the owner's log."""
     sent = message.content.array_records[WEIGHTS_KEY]
-    shapes, kinds = _shapes(sent), {name: array.dtype for name, array in sent.items()}
+    shapes, kinds = _shapes(sent), {name: sent[name].dtype for name in names}
     try:
         returned = _returned_arrays(app(message, context))
-        if _shapes(returned) != shapes:
+        if not (_shapes(returned).items() <= shapes.items() and set(names) <= set(returned)):
             raise ValueError("the reply's arrays differ in name or shape from those received")
         with np.errstate(all="ignore"):
             after = flatten(returned[n].numpy().astype(kind) for n, kind in kinds.items())
             return np.asarray(after.reshape(before.shape) - before)
     except (Exception, SystemExit) as error:
-        notice(f"training failed, and counts as a zero update ({describe(error)})")
+        text = "training failed, and counts as a zero update (%s)"
+        _log.warning(text, describe(error), exc_info=True)
         return np.zeros_like(before)
 
 

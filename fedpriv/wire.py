@@ -96,6 +96,7 @@ class Terms(Checked):
     encoding: Encoding
     training: LocalTraining | None = None  # None where the node runs its own training code
     guarantee: Guarantee | None = None
+    trained: list[str] | None = left_out_unless_set()  # the arrays that change, if not all do
 
 
 @dataclass(frozen=True)

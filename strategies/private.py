@@ -20,7 +20,8 @@ from fedpriv.plan.defaults import make_plan
 from fedpriv.plan.frozen import Plan
 from fedpriv.plan.statement import privacy_statement
 from fedpriv.strategies.rounds import Cohorts, RoundStrategy, strategy_for
-from fedpriv.wire import flatten
+from fedpriv.strategies.trained import Named, Trained, check_trained, read_groups
+from fedpriv.wire import WEIGHTS_KEY, flatten
 
 _QUIET_SECONDS = 2.0
 _MOST_REASONS = 5
@@ -30,9 +31,13 @@ _ONLY_CLIENT = np.zeros(1, np.int64)
 class _PlannedStrategy(Strategy):
     """Plans in `start`, which knows the rounds, the model's size and the nodes."""
 
-    def __init__(self, nodes: int | None, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, nodes: int | None, trained: "Named | None", settings: Mapping[str, Any]
+    ) -> None:
         self._nodes = None if nodes is None else whole_number("nodes", nodes, 1)
         self._config = Config().replace(settings)
+        self._groups = None if trained is None else read_groups(trained)
+        self._trained, self._sent = Trained(()), ArrayRecord()
         self._started: tuple[Plan, RoundStrategy] | None = None
         self._reasons: set[str] = set()
 
@@ -49,12 +54,14 @@ class _PlannedStrategy(Strategy):
         """As Flower's. Nodes that connect later take no part, and clients never evaluate."""
         if self._started is not None:
             raise FedprivError("this strategy has spent its budget. Make a new one for a new run")
-        dim = _checked_size(initial_arrays)
+        self._trained = trained = check_trained(self._groups, initial_arrays)
+        dim = len(flatten(array.numpy() for array in trained.select(initial_arrays).values()))
         config = self._config.replace({"training.rounds": num_rounds})
         node_ids = _wait_for_nodes(grid, self._nodes, timeout)
         plan, key = _plan(config, len(node_ids), dim), Key.from_seed(None)
         rounds = strategy_for(plan, key, _cohorts(plan, key, node_ids))
-        rounds.terms = rounds.terms.model_copy(update={"training": None})
+        names = None if self._groups is None else trained.names
+        rounds.terms = rounds.terms.model_copy(update={"training": None, "trained": names})
         self._started = plan, rounds
         return super().start(
             grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn
@@ -74,7 +81,11 @@ class _PlannedStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        return self._run[1].configure_train(server_round, arrays, config, grid)
+        self._sent, trained = arrays, self._trained.select(arrays)
+        messages = self._run[1].configure_train(server_round, trained, config, grid)
+        for message in messages:
+            message.content[WEIGHTS_KEY] = arrays  # the app needs its frozen ones too
+        return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -89,7 +100,7 @@ class _PlannedStrategy(Strategy):
         if not np.isfinite(flatten(array.numpy() for array in arrays.values())).all():
             raise Diverged(f"the weights overflowed in round {server_round}. Lower learning_rate")
         metrics["epsilon"] = float(plan.privacy.epsilon_after(server_round) or 0)
-        return arrays, metrics
+        return self._trained.merge(self._sent, arrays), metrics
 
     def _say_once(self, text: str) -> None:
         if text not in self._reasons and len(self._reasons) < _MOST_REASONS:
@@ -116,6 +127,9 @@ class LocalDP(_PlannedStrategy):
     no more are arriving. They take turns, `nodes_per_round` at a time; by default each reports as
     seldom as it can. `learning_rate` multiplies the mean change: by default 1, or less if the
     noise is large. `options`, such as value_bits, go to the mechanism.
+
+    `trained` says which arrays change: the torch model, whose frozen weights, buffers and tied
+    copies then take no bits and no noise, or the arrays' names. By default all float arrays do.
     """
 
     def __init__(
@@ -130,11 +144,14 @@ class LocalDP(_PlannedStrategy):
         learning_rate: float | None = None,
         momentum: float = 0.0,
         options: Mapping[str, Any] | None = None,
+        trained: "Named | None" = None,
     ) -> None:
         if not is_local(mechanism):
             raise unknown("local mechanism", mechanism, LOCAL_MECHANISMS)
         privacy = _privacy(epsilon, delta, mechanism, clip, options)
-        super().__init__(nodes, privacy | _training(nodes_per_round, learning_rate, momentum))
+        super().__init__(
+            nodes, trained, privacy | _training(nodes_per_round, learning_rate, momentum)
+        )
 
 
 class CentralDP(_PlannedStrategy):
@@ -157,11 +174,14 @@ class CentralDP(_PlannedStrategy):
         momentum: float = 0.0,
         bands: int | None = None,
         options: Mapping[str, Any] | None = None,
+        trained: "Named | None" = None,
     ) -> None:
         if mechanism not in CENTRAL_MECHANISMS:
             raise unknown("central mechanism", mechanism, CENTRAL_MECHANISMS)
         privacy = _privacy(epsilon, delta, mechanism, clip, options) | {"privacy.bands": bands}
-        super().__init__(nodes, privacy | _training(nodes_per_round, learning_rate, momentum))
+        super().__init__(
+            nodes, trained, privacy | _training(nodes_per_round, learning_rate, momentum)
+        )
 
 
 def _privacy(
@@ -183,18 +203,6 @@ def _training(
         "training.learning_rate": learning_rate,
         "training.momentum": momentum,
     }
-
-
-def _checked_size(arrays: ArrayRecord) -> int:
-    for name in arrays:
-        if name.endswith(("running_mean", "running_var")):
-            raise InputError(
-                f"{name!r} is a BatchNorm statistic, which cannot take noise. Replace that layer "
-                "with nn.GroupNorm or nn.LayerNorm"
-            )
-    if not (dim := len(flatten(array.numpy() for array in arrays.values()))):
-        raise InputError("initial_arrays holds no floating-point weights to train")
-    return dim
 
 
 def _wait_for_nodes(grid: Grid, wanted: int | None, timeout: float) -> list[int]:

@@ -57,10 +57,19 @@ class Node:
         for register in (self.app.train, self.app.evaluate, self.app.query):
             register()(handler)
 
-    def ask(self, encoding=LOCAL, round=1, kind="train", guarantee=None, slots=(0,), **config):
+    def ask(
+        self,
+        encoding=LOCAL,
+        round=1,
+        kind="train",
+        guarantee=None,
+        slots=(0,),
+        trained=None,
+        **config,
+    ):
         content = RecordDict({"arrays": record(SENT)})
         if encoding:
-            terms = Terms(run="r", encoding=encoding, guarantee=guarantee)
+            terms = Terms(run="r", encoding=encoding, guarantee=guarantee, trained=trained)
             content["fedpriv"] = ConfigRecord(Request(terms, round, np.array(slots)).to_record())
         with server_identity():
             return self.app(Message(content, 5, kind), Context(1, 5, config, RecordDict(), {}))
@@ -148,6 +157,32 @@ def test_a_trusting_owner_pays_once_for_a_run_and_still_wants_noise(ledger):
     assert node.ask(CENTRAL.model_copy(update={"trust": "none", "mechanism": "none"})).has_error()
     assert node.ask(None).has_error()
     assert "metrics" in node.ask(kind="evaluate").content
+
+
+def test_a_relative_ledger_works_and_each_fresh_start_is_told(tmp_path, monkeypatch, notices):
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        for round in (1, 2):
+            assert payload(Node("spent.sqlite").ask(round=round))
+        path = tmp_path / name / "spent.sqlite"
+        assert notices().count(f"created the ledger {path},") == 1
+        assert f"the ledger is {path}. Its path is relative" in notices()
+
+
+def test_an_absolute_ledger_that_exists_is_only_logged(ledger, caplog):
+    Ledger.create(ledger)
+    caplog.set_level("INFO", logger="fedpriv")
+    assert payload(Node(ledger).ask())
+    assert [(r.levelname, r.getMessage()) for r in caplog.records] == [
+        ("INFO", f"the ledger is {ledger}")
+    ]
+
+
+@pytest.mark.parametrize("trained", [[], ["w", "w"], ["steps"], ["other"]])
+def test_a_request_must_train_its_own_float_arrays(ledger, trained):
+    node = Node(ledger)
+    assert node.ask(trained=trained).has_error() and node.calls == 0
 
 
 def test_a_damaged_ledger_sends_nothing(ledger, notices):

@@ -42,7 +42,7 @@ def test_with_faint_noise_both_are_federated_averaging(mod, notices):
     for strategy in (local, CentralDP(1000, nodes=6, clip=0.5)):
         result, _ = start(strategy, mod(1e6, delta=0.1, trust="central"))
         np.testing.assert_allclose(result.arrays["w"].numpy(), 0.3, atol=0.04)
-    assert not notices()
+    assert [line[:18] for line in notices().splitlines()] == ["created the ledger"]
 
 
 @pytest.mark.parametrize("delta", [None, 1e-2])
