@@ -19,7 +19,7 @@ from fedpriv.data.tables.reading import Reading, operator_notice
 from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError, notice
 from fedpriv.regression import solvers
-from fedpriv.regression.fastmix import as_numbers, key_from, row_privacy
+from fedpriv.regression.fastmix import as_numbers, key_from, row_privacy, warn_of_delta
 from fedpriv.regression.problem import Floats, Problem
 
 Solver = Callable[[Problem], Floats]
@@ -99,6 +99,7 @@ def ols(
         key, privacy = key_from(seed, "ols"), row_privacy(settings, seeded=seed is not None)
 
         def solve(problem: Problem) -> Floats:
+            warn_of_delta(privacy, len(problem.features))
             return solvers.solve(problem, method, settings, key)
 
     from_data = isinstance(bounds, str) and bounds == "from-data"

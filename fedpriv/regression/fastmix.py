@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedpriv.errors import InputError, describe
+from fedpriv.accounting.delta import weak_delta
+from fedpriv.errors import InputError, describe, notice
 from fedpriv.numerics import rounding
 from fedpriv.numerics.randomness import Key
 from fedpriv.regression import mixing
@@ -66,6 +67,12 @@ def row_privacy(settings: Settings, *, seeded: bool) -> dict[str, Any]:
     }
 
 
+def warn_of_delta(privacy: dict[str, Any], rows: int) -> None:
+    if caveat := weak_delta(privacy["delta"], rows):
+        privacy["caveats"].append(caveat)
+        notice(caveat)
+
+
 def fastmix(
     X: ArrayLike,
     *,
@@ -90,4 +97,5 @@ def fastmix(
     problem, key = Problem(features, np.zeros((rows, 1))), key_from(seed, "fastmix")
     (sketch,) = mixing.fastmix_sketches(problem, 1, inner_size, noise, key, local_map(problem))
     privacy = row_privacy(settings, seeded=seed is not None)
+    warn_of_delta(privacy, rows)
     return PrivateSketch(**vars(sketch), gamma=noise.gamma, privacy=privacy)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedpriv.accounting.delta import weak_delta
 from fedpriv.errors import InputError, notice
 from fedpriv.files import write_atomically
 from fedpriv.numerics import rounding
@@ -133,6 +134,8 @@ def _total(own: list[Record], earlier: list[Record]) -> Record:
         "The metrics come from the test set, and are outside the guarantee.",
         rounding.CAVEAT,
     ]
+    if weak := weak_delta(delta, own[-1]["records"]):
+        caveats.append(weak)
     if earlier:
         spent = math.fsum(spend["epsilon"] for spend in earlier)
         caveats.append(f"It includes ε = {spent:g} from this deployment's other runs.")

@@ -6,6 +6,7 @@ import pytest
 from scipy.linalg import hadamard
 from scipy.stats import binomtest, ks_2samp
 
+import fedpriv
 from fedpriv.errors import InputError
 from fedpriv.numerics.clipping import clip_rows
 from fedpriv.regression import mixing
@@ -109,6 +110,14 @@ def test_a_sketch_estimates_the_gram_matrix_above_the_floor_that_privacy_needs(i
     found = np.linalg.eigvalsh(sketch.rows.T @ sketch.rows / 3000)
     np.testing.assert_allclose(found, np.linalg.eigvalsh(expected), rtol=0.2)
     assert found[0] > 0.85 * floor and sketch.privacy["epsilon"] == epsilon
+
+
+@pytest.mark.parametrize(("delta", "weak"), [(0.9, True), (1e-3, True), (1e-5, False)])
+def test_a_large_delta_gets_a_caveat(notices, delta, weak):
+    rows, budget = np.ones((2000, 1)), {"epsilon": 1, "delta": delta}
+    for result in (fastmix(rows, **budget), fedpriv.ols(rows, rows, **budget)):
+        assert ("too large" in " ".join(result.privacy["caveats"])) == weak
+    assert notices().count("too large") == 2 * weak
 
 
 def test_only_a_seed_repeats_a_sketch():

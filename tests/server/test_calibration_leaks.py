@@ -108,6 +108,12 @@ def test_a_model_that_mixes_rows_keeps_one_records_bound(tmp_path, monkeypatch, 
         assert np.linalg.norm(total - sums[0]) <= 2**0.5 + 1e-9
 
 
+def test_a_large_delta_gets_a_caveat(tmp_path):
+    job = {"calibration.records": 50, "calibration.epsilon": 1, "calibration.delta": 0.9}
+    caveats = train(tmp_path, "run", job).summary["calibration"]["privacy"]["caveats"]
+    assert "δ = 0.9 is too large" in " ".join(caveats)
+
+
 def test_too_many_classes_are_refused_before_training(tmp_path):
     np.savez(tmp_path / "many.npz", x=np.zeros((3000, 1)), y=np.arange(3000) % 1001)
     config = CONFIG | {"data": {"dataset": tmp_path / "many.npz", "task": "classification"}}
