@@ -140,17 +140,25 @@ def renew(
     install: Annotated[
         Path | None, typer.Option(metavar="FILE", help="For an owner: the operator's new ca.crt.")
     ] = None,
+    server: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="The server's new address.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Issue new certificates, or install the ones that the operator has issued."""
     from fedpriv.deploy import keys
-    from fedpriv.deploy.layout import Deployment
+    from fedpriv.deploy.address import Address
+    from fedpriv.deploy.layout import PROXY_PORT, Deployment
     from fedpriv.errors import InputError
     from fedpriv.files import read_bytes
 
     deployment = Deployment.read(folder)
     if deployment.has_server == (install is not None):
         raise InputError("an operator runs this without --install, and an owner with it")
+    if server is not None:
+        port = Address.parse(deployment.manifest.server, "the server", PROXY_PORT).port
+        moved = {"server": str(Address.parse(server, "--server", port))}
+        deployment = Deployment(deployment.path, deployment.manifest.model_copy(update=moved))
     if install is None:
         from fedpriv.deploy.operator.setup import renew as issue
 
@@ -165,6 +173,7 @@ def renew(
 
         install_certificate(deployment, path := install)
         advice = f"Compare the fingerprint with the operator, and run `fedpriv deploy up {folder}`."
+    deployment.write_manifest()
     end = max(certificate.not_valid_after_utc for certificate in keys.read_certificates(path))
     result = {"certificate": str(path), "fingerprint": keys.fingerprint(read_bytes(path))}
     show(result | {"lapses": str(end.date())}, as_json, advice)

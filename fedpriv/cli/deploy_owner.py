@@ -20,6 +20,9 @@ def join(
         Path | None,
         typer.Option(metavar="FILE", help="Carry on this ledger, of the same people."),
     ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="Your file's, if it is not the draft policy's.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Make a node from an invitation, with keys that stay with you."""
@@ -28,7 +31,7 @@ def join(
     from fedpriv.deploy.layout import AUTHORITY_FILE
     from fedpriv.deploy.owner import joining
 
-    request = joining.join(folder, out, data, ledger)
+    request = joining.join(folder, out, data, ledger, encoding)
     result = {
         "node": request.node,
         "request": str(out.resolve() / REQUEST_FILE),

@@ -150,6 +150,25 @@ def test_a_bundles_owner_makes_the_key_for_secure_sums(cli, operator, write_tabl
     assert cli("deploy", "approve", own, roster, "--json").json["nodes"] == ["a"]
 
 
+def test_renew_follows_the_server_to_another_address(cli, operator, enrol, handshake):
+    deployment = operator("--server", "old.example.org:443")
+    owner, moved = enrol(deployment, "north", range(9)), ("--server", "new.example.org")
+    issued = cli("deploy", "renew", deployment.path, *moved, "--json").json["certificate"]
+    assert cli("deploy", "renew", owner.path, "--install", issued, *moved).status == 0
+    assert Deployment.read(owner.path).manifest.server == "new.example.org:443"
+    assert handshake(owner.node("north").authority, deployment.path / "proxy", "new.example.org")
+
+
+def test_an_owner_says_how_their_file_is_encoded(cli, operator, tmp_path):
+    cli("deploy", "invite", operator().path, "north", "--out", tmp_path / "letter")
+    (tmp_path / "rows.csv").write_text("who,x,answer\nZoë,0.5,yes\n", "cp1252")
+    places = ("--out", tmp_path / "own", "--data", tmp_path / "rows.csv")
+    command = ("deploy", "join", tmp_path / "letter", *places, "--encoding")
+    assert "encoding" in cli(*command, "klingon").refusal()
+    assert cli(*command, "cp1252").status == 0
+    assert read_policy(tmp_path / "own/nodes/north/policy.toml").encoding == "cp1252"
+
+
 @pytest.mark.parametrize(("days", "status"), [(60, 0), (5, 1)])
 def test_status_warns_before_certificates_lapse_and_renew_mends_it(
     cli, operator, enrol, handshake, monkeypatch, tmp_path, days, status

@@ -38,10 +38,15 @@ def allow(node: NodeFolder, epsilon: float | None, delta: float | None) -> dict[
         if value not in (None, getattr(policy, key)):
             changes[key] = value
     if changes:
-        document = tomlkit.parse(decode_text(read_bytes(node.policy)))
-        document.update(changes)
-        write_atomically(node.policy, tomlkit.dumps(document))
+        change_policy(node, changes)
     return changes
+
+
+def change_policy(node: NodeFolder, changes: dict[str, Any]) -> None:
+    """The owner's comments stay."""
+    document = tomlkit.parse(decode_text(read_bytes(node.policy)))
+    document.update(changes)
+    write_atomically(node.policy, tomlkit.dumps(document))
 
 
 def approve(deployment: Deployment, path: Path) -> Roster:

@@ -9,6 +9,7 @@ from fedpriv.deploy import keys
 from fedpriv.deploy.invitation import INVITATION_FILE, REQUEST_FILE, Invitation, Request
 from fedpriv.deploy.layout import MANIFEST, Deployment, Manifest, NodeFolder, new_folder
 from fedpriv.deploy.owner.adoption import start_ledger
+from fedpriv.deploy.owner.consent import change_policy
 from fedpriv.deploy.owner.rows import usable_clients
 from fedpriv.deploy.party_data import data_file, read_schema
 from fedpriv.deploy.rendering import write_compose_files
@@ -16,7 +17,9 @@ from fedpriv.errors import InputError, notice
 from fedpriv.files import write_failure
 
 
-def join(folder: Path, out: Path, data: Path | None, ledger: Path | None) -> Request:
+def join(
+    folder: Path, out: Path, data: Path | None, ledger: Path | None, encoding: str | None
+) -> Request:
     """Make the node, or bring the one in `out` up to date with the invitation's study."""
     if not (folder / INVITATION_FILE).is_file():
         raise InputError(f"{folder} is no invitation: it has no {INVITATION_FILE}. Check the path")
@@ -27,8 +30,11 @@ def join(folder: Path, out: Path, data: Path | None, ledger: Path | None) -> Req
     if data is not None and not data.exists():
         raise InputError(f"--data: there is no file {data}. Check the path")
     if (out / MANIFEST).is_file():
-        if ledger is not None:
-            raise InputError(f"{out} has its ledger. See `fedpriv deploy ledger --adopt`")
+        if ledger is not None or encoding is not None:
+            raise InputError(
+                f"{out} has its ledger and its policy, so leave out --ledger and --encoding. For "
+                "another ledger, see `fedpriv deploy ledger --adopt`"
+            )
         return _update(Deployment.read(out), invitation, offered, data)
     if data is None:
         raise InputError("a new node needs its rows: add --data FILE")
@@ -36,7 +42,7 @@ def join(folder: Path, out: Path, data: Path | None, ledger: Path | None) -> Req
     own = Deployment(out.resolve(), manifest)
     node = own.node(invitation.node)
     with new_folder(out):
-        _stage(offered, offered.policy, data, node)
+        _stage(offered, offered.policy, data, node, encoding)
         shutil.copyfile(offered.policy, node.proposal)
         keys.write_node_key(node)
         request = write_request(own, invitation.node, invitation.deployment)
@@ -47,11 +53,16 @@ def join(folder: Path, out: Path, data: Path | None, ledger: Path | None) -> Req
     return request
 
 
-def _stage(offered: NodeFolder, policy: Path, data: Path, node: NodeFolder) -> None:
+def _stage(
+    offered: NodeFolder, policy: Path, data: Path, node: NodeFolder, encoding: str | None = None
+) -> None:
     """Copy a study's files and the owner's rows to `node`, and check them there."""
     for folder in (node.data, node.state):
         folder.mkdir(parents=True)
+    read_policy(policy)
     shutil.copyfile(policy, node.policy)
+    if encoding is not None:
+        change_policy(node, {"encoding": encoding})
     for name in (offered.authority.name, offered.schema.name):
         shutil.copyfile(offered.path / name, node.path / name)
     if offered.code.is_dir():
