@@ -235,6 +235,12 @@ class Ledger(LedgerFile):
             runs.write(database, record._replace(round=round, asked=asked, key=key), answer)
         return answer
 
+    def can_pay(self, clients: Sequence[str], cost: Budget, cap: Budget) -> int:
+        """How many of the clients could pay `cost` now. It charges nothing."""
+        with self.reading() as database:
+            accounts = tables.read_accounts(database, _keys(clients))
+        return len(_Charge(cost, cap, None, "", "", reports=False).affordable(accounts))
+
     def end_runs(self) -> None:
         """Delete the secrets of every run that was joined. None of them is answered again."""
         with self._writing() as database:

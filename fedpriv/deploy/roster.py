@@ -8,14 +8,21 @@ from cryptography.hazmat.primitives.asymmetric import x25519
 from pydantic import Field
 
 from fedpriv.deploy import keys
-from fedpriv.deploy.layout import Document, NodeName
+from fedpriv.deploy.layout import Document, NodeName, ServerFolder
 from fedpriv.errors import InputError
+from fedpriv.files import read_bytes
 
 ExchangeKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Roster(Document):
     nodes: list[tuple[NodeName, ExchangeKey]]
+
+    @classmethod
+    def of(cls, server: ServerFolder) -> "Roster":
+        """Of the admitted nodes that have given the server such a key."""
+        paths = sorted(server.node_keys.glob("*.exchange"))
+        return cls(nodes=[(path.stem, read_bytes(path).decode().strip()) for path in paths])
 
     @property
     def keys(self) -> dict[str, bytes]:

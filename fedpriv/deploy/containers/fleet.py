@@ -1,7 +1,7 @@
 """The server's view of its nodes: who is here now, with how many clients, and what they said."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from flwr.app import Message
 
@@ -27,8 +27,8 @@ class Fleet:
         self.grid = grid
         self.journal = journal
         self.timeout = timeout
+        self.files = files
         self._link = link
-        self._files = files
         self._schema_digest = read_schema(files.schema).digest
         # A node reads its file when it starts, so it is asked once for each time that it signs in.
         self._told: dict[str, tuple[str, int]] = {}
@@ -40,17 +40,17 @@ class Fleet:
     @property
     def expected(self) -> list[str]:
         """The nodes that are admitted, or invited."""
-        return sorted({*self.ids, *self._files.names("invited")})
+        return sorted({*self.ids, *self.files.names("invited")})
 
     def present(self) -> dict[str, int]:
         """The clients of each node that is online and has told their number."""
-        self.grid.ids = self._link.admit(self._files.node_keys)
+        self.grid.ids = self._link.admit(self.files.node_keys)
         online = self.grid.sign_ins()
         self._told = {
             name: told for name, told in self._told.items() if online.get(name) == told[0]
         }
         new = [self.ids[name] for name in online if name not in self._told]
-        for name, reply in self.ask(census.questions(new, self._schema_digest)).items():
+        for name, reply in self.ask(census.ask_count(new, self._schema_digest)).items():
             if count := census.count_in(reply):
                 self._told[name] = online[name], count
         if any(self.journal.contact(name).online != (name in online) for name in self.ids):
@@ -59,19 +59,28 @@ class Fleet:
             self.journal.save()
         return {name: self._told[name][1] for name in online if name in self._told}
 
-    def gather(self, grace: float, wanted: Iterable[str] | None = None) -> dict[str, int]:
-        """Wait for one node, and then up to `grace` seconds for the others."""
+    def gather(self, grace: float, among: Collection[str] = ()) -> dict[str, int]:
+        """Wait for one node, and then up to `grace` seconds for the others; by default of all."""
         began, first, complained = time.monotonic(), None, False
         while True:
             counts, now = self.present(), time.monotonic()
-            first = (first or now) if counts else None
-            missing = sorted(set(self.expected if wanted is None else wanted) - set(counts))
+            wanted = [name for name in self.expected if not among or name in among]
+            missing = [name for name in wanted if name not in counts]
+            first = (first or now) if len(missing) < len(wanted) else None
             if first is not None and (not missing or now - first >= grace):
                 return counts
             if now - began > _PATIENCE_SECONDS and not complained:
                 whom = f"the nodes {', '.join(missing)}" if missing else "a node to be admitted"
                 notice(f"waiting for {whom}")
                 complained = True
+            time.sleep(_POLL_SECONDS)
+
+    def await_nodes(self, wanted: Iterable[str]) -> None:
+        """Wait until these are here, but for no longer than a time-out, or than one is admitted."""
+        deadline, names = time.monotonic() + self.timeout, set(wanted)
+        while not names <= self.present().keys() and names <= self.ids.keys():
+            if time.monotonic() > deadline:
+                return
             time.sleep(_POLL_SECONDS)
 
     def ask(self, messages: list[Message]) -> dict[str, Message]:
@@ -93,4 +102,4 @@ class Fleet:
     def dismiss(self) -> None:
         """Tell the nodes that the run is over, so that they delete its secrets."""
         if online := [self.ids[name] for name in self.grid.sign_ins()]:
-            self.grid.send_and_receive(census.farewells(online), timeout=_FAREWELL_SECONDS)
+            self.grid.send_and_receive(census.tell_end(online), timeout=_FAREWELL_SECONDS)

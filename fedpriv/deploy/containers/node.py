@@ -5,8 +5,10 @@ from flwr.clientapp import ClientApp
 
 from fedpriv import plugins
 from fedpriv.clients.app import read_request, reply_to
+from fedpriv.clients.budget import Budget
 from fedpriv.clients.guarded import GuardedNode
 from fedpriv.clients.policy import Policy, read_policy
+from fedpriv.config import TableOptions
 from fedpriv.deploy import keys
 from fedpriv.deploy.activity import Journal, printable
 from fedpriv.deploy.containers import census, executor, logs
@@ -15,82 +17,106 @@ from fedpriv.deploy.layout import PRIVATE_CAUSE, NodeFolder
 from fedpriv.deploy.owner.adoption import adopted_ledger
 from fedpriv.deploy.owner.rows import usable_clients
 from fedpriv.deploy.party_data import read_schema
+from fedpriv.deploy.roster import Roster
 from fedpriv.errors import InputError, Refusal
 from fedpriv.files import read_bytes
 from fedpriv.learning.weights import Vector
-from fedpriv.wire import Record, Request
+from fedpriv.trust import TRUST_MODELS
+from fedpriv.trust.seams import Peers
+from fedpriv.wire import Record, Request, Terms
 
-# The keys of a policy that a running node can follow. The others say how its file was read.
-_LIVE_KEYS = {
-    *("trust", "honest_nodes", "epsilon", "delta", "adjacency"),
-    *("mechanisms", "models", "options"),
-}
-
-
-class _Handler:
-    """A `GuardedNode` under the policy as it stands at each request."""
-
-    def __init__(self, files: NodeFolder) -> None:
-        self._files = files
-        self._policy = read_policy(files.policy)
-        self.ledger = adopted_ledger(files)
-        self._ledger_id = self.ledger.identity().id
-        self.public = read_schema(files.schema)
-        try:
-            with logs.kept_private(files.notes):
-                self._data, self.ids = usable_clients(files, self.public.schema, self._policy)
-        except Exception as error:
-            raise _Unreadable(str(error)) from None
-        self._node = self._guarded(self._policy)
-
-    def _guarded(self, policy: Policy) -> GuardedNode:
-        if any(map(plugins.is_reference, (*policy.models, *policy.mechanisms))):
-            plugins.add_folder(self._files.code)
-        node = GuardedNode(self._data, self.ids, policy, self.ledger)
-        node.warm_up()
-        logs.say(
-            f"{len(self.ids):,} clients, each capped at ε = {policy.epsilon:g}, "
-            f"δ = {policy.delta:g}"
-        )
-        return node
-
-    def __call__(self, request: Request, weights: Vector) -> dict[str, Record]:
-        if self.ledger.identity().id != self._ledger_id:
-            adopted_ledger(self._files)
-        try:
-            policy = read_policy(self._files.policy)
-            if policy != self._policy:
-                if policy.model_dump(exclude=_LIVE_KEYS) != self._policy.model_dump(
-                    exclude=_LIVE_KEYS
-                ):
-                    raise Refusal("the owner has changed the policy, and must restart the node")
-                self._node, self._policy = self._guarded(policy), policy
-        except InputError as error:
-            logs.note(str(error))
-            raise Refusal("the owner's policy has a mistake") from None
-        return self._node(request, weights)
+# The keys of a policy that say how the data file is read, which a node does once.
+_READING_KEYS = {"client_column", *TableOptions.model_fields}
 
 
 class _Unreadable(InputError):
     """The data file was refused. The text may quote it."""
 
 
+class _OwnersNode:
+    """A `GuardedNode` under the owner's policy and roster as they stand at each request."""
+
+    def __init__(self, files: NodeFolder) -> None:
+        self._files = files
+        self._policy, self._roster = self._consent()
+        self._ledger = adopted_ledger(files)
+        self._ledger_id = self._ledger.identity().id
+        public = read_schema(files.schema)
+        try:
+            with logs.kept_private(files.notes):
+                self._data, self._ids = usable_clients(files, public.schema, self._policy)
+        except Exception as error:
+            raise _Unreadable(str(error)) from None
+        self.clients, self.schema_digest = len(self._ids), public.digest
+        self._node = self._guarded(self._policy, self._roster)
+        self._titled: str | None = None
+
+    def _consent(self) -> tuple[Policy, Roster | None]:
+        files = self._files
+        return read_policy(files.policy), Roster.read(
+            files.roster
+        ) if files.roster.exists() else None
+
+    def _guarded(self, policy: Policy, roster: Roster | None) -> GuardedNode:
+        if any(map(plugins.is_reference, (*policy.models, *policy.mechanisms, *policy.schedules))):
+            plugins.add_folder(self._files.code)
+        peers = None
+        if roster is not None:
+            secret = keys.read_exchange_key(self._files).private_bytes_raw()
+            peers = Peers(secret, tuple(roster.keys.values()))
+        node = GuardedNode(self._data, self._ids, policy, self._ledger, peers)
+        node.warm_up()
+        cap = f"ε = {policy.epsilon:g}, δ = {policy.delta:g}"
+        logs.say(f"{self.clients:,} clients, each capped at {cap}")
+        return node
+
+    def _refresh(self) -> None:
+        if self._ledger.identity().id != self._ledger_id:
+            adopted_ledger(self._files)
+        try:
+            policy, roster = self._consent()
+            if any(getattr(policy, key) != getattr(self._policy, key) for key in _READING_KEYS):
+                raise Refusal("the owner has changed the policy, and must restart the node")
+            if (policy, roster) != (self._policy, self._roster):
+                self._node = self._guarded(policy, roster)
+                self._policy, self._roster = policy, roster
+        except InputError as error:
+            logs.note(str(error))
+            raise Refusal("the owner's policy has a mistake") from None
+
+    def answer(self, request: Request, weights: Vector, title: object) -> dict[str, Record]:
+        self._refresh()
+        records = self._node(request, weights)
+        if request.terms.run != self._titled and isinstance(title, str):
+            self._titled = request.terms.run
+            self._ledger.name_study(self._titled, printable(title, 80))
+        return records
+
+    def readiness(self, terms: Terms) -> tuple[int, str]:
+        """By the server's word on the cost. What a run is charged, the node works out itself."""
+        self._refresh()
+        self._policy.check(terms)
+        claim, adjacency = terms.guarantee, TRUST_MODELS[terms.encoding.trust].adjacency
+        if claim is None or adjacency is None:
+            raise Refusal("the terms state no guarantee")
+        cost = Budget(claim.epsilon, claim.delta, adjacency)
+        able = self._ledger.can_pay(self._ids, cost, self._policy.cap)
+        return able, self._roster.fingerprint if self._roster else ""
+
+    def end_runs(self) -> None:
+        self._ledger.end_runs()
+
+
 def build_app(files: NodeFolder) -> ClientApp:
     """Every mistake in the owner's files ends here, before the server has heard of the node."""
-    handler = _Handler(files)
-    app, named = ClientApp(), set[str]()
+    node, app = _OwnersNode(files), ClientApp()
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        request, weights = read_request(message)
-        reply = reply_to(message, handler(request, weights))
-        run, title = request.terms.run, executor.setting(message, census.TITLE)
-        if run not in named and isinstance(title, str):
-            handler.ledger.name_study(run, printable(title, 80))
-            named.add(run)
-        return reply
+        title = executor.setting(message, census.TITLE)
+        return reply_to(message, node.answer(*read_request(message), title))
 
-    census.add_queries(app, len(handler.ids), handler.public.digest, handler.ledger.end_runs)
+    census.add_queries(app, node)
     return app
 
 

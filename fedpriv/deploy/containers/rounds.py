@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -11,11 +12,18 @@ from fedpriv.deploy.containers import census, parcels
 from fedpriv.deploy.containers.fleet import Fleet
 from fedpriv.deploy.containers.seats import Seats
 from fedpriv.errors import FedprivError, InputError, notice
+from fedpriv.learning.weights import set_weights
+from fedpriv.noise.samplers import Sampler
 from fedpriv.server.session import Session
 
 # A few clients may just have no budget left. Once so many were refused, nobody is likely to have.
 _REFUSED_TO_GIVE_UP = 100
 _SILENCES_TO_GIVE_UP = 2
+_TRIES_FOR_ALL = 3
+
+
+class NodeGone(FedprivError):
+    """The run cannot go on, and ends with its last model."""
 
 
 class Rounds:
@@ -29,27 +37,56 @@ class Rounds:
         self._fleet = fleet
         self._session = session
         self._seats = seats
-        self._sampler = session.plan.sampler(session.key)
+        self._needs_all = session.plan.privacy.server(session.key).lacks(None)
         self._settings = {parcels.TAKES_PARTS: True, census.TITLE: title}
         self._asked: dict[str, int] = {}  # this round's nodes, and how many clients of each
         self._refused = 0
 
-    def cohorts(self, round: int, _grid: object) -> Mapping[int, Indices]:
-        """No round begins while every node is away: it would use up its place for nothing."""
-        counts, ids = self._fleet.gather(grace=0), self._fleet.ids
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return self._session.plan.sampler(self._session.key)
+
+    def cohorts(self, round: int, _grid: object) -> Mapping[int, Indices | None]:
+        """No round begins while every node is away: it would use up its place for nothing.
+
+        Nodes that are away are listed too, and sent nothing, so that they count as absent.
+        """
+        if self._session.plan.trust.nodes_choose:
+            return self._own_cohorts()
+        counts = self._fleet.gather(grace=0)
         for name, count in counts.items():
             self._seats.take(name, count)
         shares = self._seats.slots(self._sampler.cohort(round))
         shares |= {name: shares[name][shares[name] < count] for name, count in counts.items()}
         self._asked = {name: len(shares[name]) for name in counts}
-        # A node without seats is never sent its request, and so counts as absent like any other.
-        return {node: shares.get(name, np.zeros(1, np.int64)) for name, node in ids.items()}
+        return {
+            node: shares.get(name, np.zeros(1, np.int64)) for name, node in self._fleet.ids.items()
+        }
+
+    def _own_cohorts(self) -> dict[int, None]:
+        """The nodes that the run was planned for, always in one order."""
+        members = self._seats.taken
+        here = members if self._needs_all else self._fleet.gather(0, members)
+        # Such a node refuses for all its clients at once, so one refusal says enough.
+        self._asked = {name: _REFUSED_TO_GIVE_UP for name in members if name in here}
+        # A node that was removed keeps its place, under a number that is no node's.
+        return {self._fleet.ids.get(name, place): None for place, name in enumerate(members)}
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         by_node = {message.metadata.dst_node_id: message for message in messages}
-        requests = {name: by_node[self._fleet.ids[name]] for name, n in self._asked.items() if n}
+        ids = self._fleet.ids
+        requests = {n: by_node[ids[n]] for n, count in self._asked.items() if count and n in ids}
+        replies = self._from_all(requests) if self._needs_all else self._from_any(requests)
+        answered = [name for name, reply in replies.items() if reply.has_content()]
+        activity = self._fleet.journal.activity
+        activity.took_part = sorted({*activity.took_part, *answered})
+        if replies and not answered:
+            self._note_refusal(list(replies))
+        return list(replies.values())
+
+    def _from_any(self, requests: dict[str, Message]) -> dict[str, Message]:
         for attempt in itertools.count(1):
             replies = self._fleet.ask([self._afresh(request) for request in requests.values()])
             if replies or not requests:
@@ -57,12 +94,31 @@ class Rounds:
             self._note_silence(attempt, requests)
             here = self._fleet.gather(grace=0)
             requests = {name: request for name, request in requests.items() if name in here}
-        answered = [name for name, reply in replies.items() if reply.has_content()]
-        activity = self._fleet.journal.activity
-        activity.took_part = sorted({*activity.took_part, *answered})
-        if replies and not answered:
-            self._note_refusal(list(replies))
-        return list(replies.values())
+        return replies
+
+    def _from_all(self, requests: dict[str, Message]) -> dict[str, Message]:
+        """A secure sum means nothing until every node's answer is in."""
+        round, fleet, answers = self._session.progress.round + 1, self._fleet, dict[str, Message]()
+        for _ in range(_TRIES_FOR_ALL):
+            here, missing = fleet.present(), [n for n in self._asked if n not in answers]
+            if gone := [name for name in self._asked if name not in fleet.ids]:
+                raise NodeGone(f"a secure sum needs every node, and {', '.join(gone)} was removed")
+            replies = fleet.ask([self._afresh(requests[name]) for name in missing if name in here])
+            answers |= {name: reply for name, reply in replies.items() if reply.has_content()}
+            if not (missing := [name for name in missing if name not in answers]):
+                return answers
+            notice(f"round {round} needs every node, and waits for {', '.join(missing)}")
+            fleet.await_nodes(missing)
+        causes = [
+            f"{name} refuses ({contact.refusal})" if contact.refusing else f"{name} is missing"
+            for name, contact in zip(missing, map(fleet.journal.contact, missing), strict=True)
+        ]
+        set_weights(self._session.task.model, self._session.progress.weights)
+        self._session.folder.write_weights(self._session.task.model)
+        raise FedprivError(
+            f"round {round} needs every node, but {' and '.join(causes)}. The last model stands, "
+            "and the run goes on when all answer. To end it there, run `fedpriv deploy remove`"
+        )
 
     def _afresh(self, request: Message) -> Message:
         """A message has a time to live, so each attempt needs a new one."""

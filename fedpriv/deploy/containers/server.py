@@ -1,8 +1,6 @@
 """The deployed server app: it begins or resumes the run in its folder, and exits at its end."""
 
 import contextlib
-import math
-from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -14,19 +12,19 @@ from fedpriv.deploy.activity import Journal
 from fedpriv.deploy.containers import logs
 from fedpriv.deploy.containers.fleet import Fleet
 from fedpriv.deploy.containers.link import Link
-from fedpriv.deploy.containers.rounds import Rounds
-from fedpriv.deploy.containers.seats import Seats
+from fedpriv.deploy.containers.opening import open_run, seats_file
+from fedpriv.deploy.containers.rounds import NodeGone, Rounds
 from fedpriv.deploy.layout import ServerFolder
 from fedpriv.deploy.server_task import read_task
-from fedpriv.deploy.study import FREE_TO_CHANGE, Study, fixed_settings
-from fedpriv.errors import FedprivError, InputError, notice
+from fedpriv.deploy.study import Study, fixed_settings
+from fedpriv.errors import FedprivError, notice
 from fedpriv.files import read_bytes
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runtime.pool import Pool
 from fedpriv.server.app import build_server_app
 from fedpriv.server.calibration.spend_book import SpendBook
 from fedpriv.server.checkpoints import Line, State
-from fedpriv.server.session import Session, Task, finish, open_session, plan_task
+from fedpriv.server.session import Session, finish
 
 
 def serve(files: ServerFolder, out: Path, address: str) -> None:
@@ -44,7 +42,7 @@ def serve(files: ServerFolder, out: Path, address: str) -> None:
             raise
         SpendBook(files.spend_book).enter_run(folder)
         State(folder).destroy()
-        _seats_file(folder).unlink(missing_ok=True)
+        seats_file(folder).unlink(missing_ok=True)
     logs.say("the run is finished")
 
 
@@ -52,7 +50,7 @@ def _run(files: ServerFolder, folder: RunFolder, link: Link, journal: Journal) -
     task = read_task(files)
     with link.open_run(link.admit(files.node_keys)) as (grid, context):
         fleet = Fleet(link, grid, files, journal, task.config.training.round_timeout)
-        session, seats = _open(task, folder, fleet)
+        session, seats = open_run(task, folder, fleet)
         if journal.activity.config is None:
             journal.activity.config = fixed_settings(load_config(files.config))
             journal.save()
@@ -62,34 +60,6 @@ def _run(files: ServerFolder, folder: RunFolder, link: Link, journal: Journal) -
     if missing := [name for name in fleet.expected if name not in journal.activity.took_part]:
         notice(f"the run ended without a single answer from {', '.join(missing)}")
     folder.write_summary(summary | {"missing_nodes": missing})
-
-
-def _seats_file(folder: RunFolder) -> Path:
-    return folder.state / "seats.json"
-
-
-def _open(task: Task, folder: RunFolder, fleet: Fleet) -> tuple[Session, Seats]:
-    seats = Seats.read(_seats_file(folder)) if _seats_file(folder).exists() else None
-    if seats is None and folder.metrics_file.exists():
-        raise InputError(
-            f"{_seats_file(folder)} is missing, and without it clients could take part too often. "
-            "Restore it, or begin a new run with `fedpriv deploy next`"
-        )
-    if seats is not None and not fleet.journal.activity.took_part and folder.metrics_file.exists():
-        fleet.journal.activity.took_part = list(seats.taken)  # begun by fedpriv 0.1.0
-    planned = seats.total if seats else task.clients
-    # Without a planned population, the plan has to wait for everybody's count.
-    counts = fleet.gather(fleet.timeout if planned else math.inf, seats.taken if seats else None)
-    seats = seats or Seats(_seats_file(folder), planned or sum(counts.values()))
-
-    settled = {"data.nodes": len(fleet.expected)}
-    if folder.config_file.exists():
-        begun = folder.read_config().dotted()
-        settled = {key: begun[key] for key in FREE_TO_CHANGE}
-    task = replace(task, config=task.config.replace(settled), clients=seats.total)
-    session = open_session(task, plan_task(task, folder), folder)
-    seats.write()
-    return session, seats
 
 
 def _train(session: Session, rounds: Rounds, fleet: Fleet, context: Context) -> None:
@@ -102,4 +72,9 @@ def _train(session: Session, rounds: Rounds, fleet: Fleet, context: Context) -> 
 
     fleet.grid.most_bytes = session.plan.privacy.largest_reply
     rounds.check_progress()
-    build_server_app(session, rounds.cohorts, on_round=after_round)(cast(Grid, rounds), context)
+    try:
+        build_server_app(session, rounds.cohorts, on_round=after_round)(cast(Grid, rounds), context)
+    except NodeGone as error:
+        if not session.progress.round:
+            raise FedprivError(f"{error}. Begin anew with `fedpriv deploy next`") from None
+        notice(f"{error}, so the run ends with the model of round {session.progress.round}")

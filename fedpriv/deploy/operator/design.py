@@ -26,6 +26,7 @@ from fedpriv.files import read_toml, write_atomically
 from fedpriv.plan.frozen import Plan
 from fedpriv.server.preparation import prepare
 from fedpriv.server.session import Task, plan_task
+from fedpriv.trust import resolve_trust
 
 # The δ that a plan takes when none is set and there are few clients. With more, it is smaller.
 _LARGEST_DEFAULT_DELTA = 1e-5
@@ -44,6 +45,16 @@ class Design:
     def client_column(self) -> str:
         return self.config.data.client_column or CLIENTS
 
+    @property
+    def honest_nodes(self) -> int:
+        return self.plan.config.privacy.honest_nodes or 1
+
+    @property
+    def schedules(self) -> list[str]:
+        """An own schedule, if it is the nodes that run it."""
+        name = self.config.privacy.sampling or ""
+        return [name] * (self.plan.trust.nodes_choose and plugins.is_reference(name))
+
     def write_server(self, server: ServerFolder, study: Study) -> None:
         server.data.mkdir(parents=True)
         self.write_shared(server)
@@ -54,7 +65,8 @@ class Design:
     def write_shared(self, party: PartyFolder) -> None:
         """The schema, and the modules behind a custom model or compressor for owners to read."""
         party_data.PublicSchema(self.task.schema, self.task.caveats).write(party.schema)
-        names = (self.config.model.name, self.config.privacy.mechanism)
+        privacy = self.config.privacy
+        names = (self.config.model.name, privacy.mechanism, privacy.sampling or "")
         code = plugins.shipment().sources if any(map(plugins.is_reference, names)) else {}
         for name, source in code.items():
             (party.code / name).parent.mkdir(parents=True, exist_ok=True)
@@ -65,20 +77,21 @@ class Design:
         config, plan = self.config, self.plan
         guarantee = plan.privacy.guarantee
         delta = guarantee.delta if guarantee else 0.0
-        if delta and not config.data.clients:
+        if delta and (plan.trust.nodes_choose or not config.data.clients):
             delta = config.privacy.delta or _LARGEST_DEFAULT_DELTA
         options = {config.model.name: config.model.options}
         if plugins.is_reference(config.privacy.mechanism) and plan.trust.sends_reports:
             options[config.privacy.mechanism] = plan.privacy.figures()["options"]
         values = {
             "trust": plan.trust.name,
-            "honest_nodes": plan.config.privacy.honest_nodes or 1,
+            "honest_nodes": self.honest_nodes,
             "epsilon": guarantee.epsilon if guarantee else math.inf,
             "delta": delta,
             "adjacency": plan.trust.adjacency or "zero-out",
             "client_column": self.client_column,
             "mechanisms": [config.privacy.mechanism],
             "models": [config.model.name],
+            "schedules": self.schedules,
             "options": options,
         }
         lines = {key: tomli_w.dumps({key: value}) for key, value in values.items()}
@@ -107,7 +120,7 @@ def has_no_rows(config: Config) -> bool:
 
 
 def design(config: Config, nodes: int) -> Design:
-    config = deployable(config).replace({"data.nodes": nodes or config.data.nodes})
+    config = deployable(config).replace({"data.nodes": nodes or _assumed_nodes(config)})
     population, demo = config.data.clients, None
     if has_no_rows(config):
         task = _task_from_bounds(config)
@@ -119,7 +132,7 @@ def design(config: Config, nodes: int) -> Design:
             population, demo = task.clients, clients
         else:
             _explain_own_data(task.config)
-    if population is None:
+    if population is None and not resolve_trust(config.privacy, quiet=True).nodes_choose:
         notice("the run will wait for every node. For nodes to join late, set data.clients")
     task = replace(task, clients=population or task.clients or _ASSUMED_CLIENTS)
     plan = plan_task(task)
@@ -131,6 +144,11 @@ def design(config: Config, nodes: int) -> Design:
         )
     # The schedule's defaults are left open, since they follow the real number of clients.
     return Design(task.config.replace({"data.clients": population}), task, plan, demo)
+
+
+def _assumed_nodes(config: Config) -> int | None:
+    """Before any is invited. The run is planned for those that are there when it begins."""
+    return config.data.nodes or config.privacy.honest_nodes
 
 
 def current_design(server: ServerFolder) -> Design:

@@ -64,7 +64,7 @@ def invite(deployment: Deployment, name: str, out: Path) -> None:
             has_code=folder.code.is_dir(),
             columns=f"the columns {names} (see `schema.json`)" if schema.columns else arrays,
             client_column=planned.client_column,
-            needs_roster=False,
+            needs_roster=planned.honest_nodes > 1,
         )
         write_atomically(out / "README.md", readme)
         if not _file(deployment, name, "pub").exists():
@@ -91,8 +91,7 @@ def admit(deployment: Deployment, path: Path) -> Request:
         raise InputError(f"{path} has the key of another node. Each node needs its own")
     if not own.exists() and not _file(deployment, name, "invited").exists():
         raise InputError(f"node {name} was not invited. Run `fedpriv deploy invite` first")
-    others = [(other, _exchange(deployment, other)) for other in server.names("exchange")]
-    entries = [entry for entry in others if entry[0] != name]
+    entries = [entry for entry in Roster.of(server).nodes if entry[0] != name]
     Roster(nodes=[*entries, (name, request.exchange_key)]).check(path)
     if own.exists() and holder is None:
         local = name in deployment.manifest.nodes
@@ -157,8 +156,4 @@ def roster(deployment: Deployment) -> Roster:
         )
     if not server.names():
         raise InputError("no node is admitted yet, so there is no roster")
-    return Roster(nodes=[(name, _exchange(deployment, name)) for name in server.names()])
-
-
-def _exchange(deployment: Deployment, name: str) -> str:
-    return read_bytes(_file(deployment, name, "exchange")).decode().strip()
+    return Roster.of(server)

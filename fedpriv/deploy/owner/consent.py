@@ -18,10 +18,10 @@ def lacking(policy: Policy, proposal: Policy) -> dict[str, Any]:
     """The keys that must change, and to what, for `policy` to allow the study. Caps aside."""
     wanted: dict[str, Any] = {
         "honest_nodes": max(policy.honest_nodes, proposal.honest_nodes),
-        "mechanisms": list(dict.fromkeys([*policy.mechanisms, *proposal.mechanisms])),
-        "models": list(dict.fromkeys([*policy.models, *proposal.models])),
         "options": policy.options | proposal.options,
     }
+    for key in ("mechanisms", "models", "schedules"):
+        wanted[key] = list(dict.fromkeys([*getattr(policy, key), *getattr(proposal, key)]))
     if not proposal.trusts <= policy.trusts:
         wanted["trust"] = sorted(policy.trusts | proposal.trusts)
         wanted["adjacency"] = policy.cap.adjacency  # so that the cap keeps its meaning
