@@ -86,11 +86,12 @@ def _write_proxy_config(path: Path) -> None:
 
 
 def _digest(folder: Path) -> str:
-    """Of the files' names, sizes and times of change. No content, and so no secret, is in it."""
-    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    facts = [
-        (str(name), path.stat().st_size, path.stat().st_mtime_ns)
-        for path in files
-        if (name := path.relative_to(folder)).parts[0] not in _LIVE
-    ]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+    """Of the files' names, and of their content or, for keys and data, their times of change."""
+    digest = hashlib.sha256()
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        name = path.relative_to(folder)
+        if name.parts[0] not in _LIVE:
+            private = name.parts[0] == "data" or name.suffix == ".key"
+            fact = path.stat().st_mtime_ns if private else path.read_bytes()
+            digest.update(repr((name.parts, fact)).encode())
+    return digest.hexdigest()[:12]
