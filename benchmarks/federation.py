@@ -82,9 +82,15 @@ def million_clients(options: argparse.Namespace) -> None:
 
 
 def frame_cap(options: argparse.Namespace) -> None:
-    names = ("fashion-frame-cap", "fashion-sstq")
-    trials = (partial(measure, "with_fedpriv", task(options, name)) for name in names)
-    show(dict(zip(names, median_of(options.repeats, *trials), strict=True)))
+    tasks = {
+        "shared-cap": task(options, "fashion-frame-cap", {"privacy.mechanism": "shared-cap"}),
+        **{name: task(options, name) for name in ("fashion-frame-cap", "fashion-sstq")},
+    }
+    runs = median_of(
+        options.repeats, *(partial(measure, "with_fedpriv", t) for t in tasks.values())
+    )
+    show(dict(zip(tasks, runs, strict=True)))
+    print(f"shared-cap ÷ frame-cap: {runs[0].rate / runs[1].rate:.0%}")
 
 
 def million_parameters(options: argparse.Namespace) -> None:

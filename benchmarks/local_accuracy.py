@@ -10,18 +10,20 @@ import numpy as np
 
 import fedpriv
 from fedpriv.cli.common import print_table
+from fedpriv.experiments.compare.cases import plan_cases
 from fedpriv.experiments.compare.inputs import unit_rows
-from fedpriv.experiments.compare.measure import measure, plan_cases
+from fedpriv.experiments.compare.measure import measure
 from fedpriv.reports.plots import Axis, Plot, Series
 
 RUNS = {
     "sstq": ("fashion-sstq", {}),
     "frame-cap": ("fashion-frame-cap", {}),
+    "shared-cap": ("fashion-frame-cap", {"privacy.mechanism": "shared-cap"}),
     "privunit": ("fashion-frame-cap", {"privacy.mechanism": "privunit", "privacy.options": {}}),
     "sstq, non-IID": ("fashion-sstq-non-iid", {}),
     "sstq, digits": ("digits-sstq", {}),
 }
-PICTURED = ("privunit", "frame-cap", "sstq")
+PICTURED = ("privunit", "frame-cap", "shared-cap", "sstq")
 VALUE_BITS = (1, 2, 3, 4, 6)
 
 

@@ -7,12 +7,13 @@ Every other module is private and may change.
 from typing import TYPE_CHECKING
 
 from fedpriv.api import load, run, run_flower
-from fedpriv.errors import Diverged, FedprivError, InputError, PayloadError
+from fedpriv.errors import Diverged, FedprivError, InputError, PayloadError, Refusal
 from fedpriv.lazy import on_first_use as _on_first_use
 
 if TYPE_CHECKING:
     from fedpriv.compressors.protocol import Compressor
     from fedpriv.compressors.registry import make_compressor
+    from fedpriv.experiments.calls import compare, sweep
     from fedpriv.least_squares import Fit, ols
     from fedpriv.regression.fastmix import PrivateSketch, fastmix
     from fedpriv.runs.predictor import Predictor
@@ -28,18 +29,23 @@ __all__ = [
     "PayloadError",
     "Predictor",
     "PrivateSketch",
+    "Refusal",
     "RunResult",
+    "compare",
     "fastmix",
     "load",
     "make_compressor",
     "ols",
     "run",
     "run_flower",
+    "sweep",
 ]
 
 _HOMES = {
     "Compressor": "compressors.protocol",
     "make_compressor": "compressors.registry",
+    "compare": "experiments.calls",
+    "sweep": "experiments.calls",
     "Fit": "least_squares",
     "ols": "least_squares",
     "PrivateSketch": "regression.fastmix",

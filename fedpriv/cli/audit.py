@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedpriv.cli.common import Json, print_json, print_table
-from fedpriv.cli.compressors import ConfigSource, Delta, Options, Seed, with_options
+from fedpriv.cli.compressors import ConfigSource, Delta, Options, Seed, parse_options
 from fedpriv.errors import FedprivError, notice
 
 
@@ -26,9 +26,9 @@ def command(
     """Check a compressor's ε. The exit status is 1 if it is refuted."""
     from fedpriv.compressors.report_plan import plan_reports
     from fedpriv.experiments.audit.compressor import audit
-    from fedpriv.experiments.compare.measure import delta_for
+    from fedpriv.experiments.compare.cases import delta_for, with_options
 
-    chosen = with_options([compressor], options, config)[compressor]
+    chosen = with_options([compressor], parse_options(options), config)[compressor]
     plan = plan_reports(
         compressor,
         dim=dim,

@@ -1,7 +1,7 @@
 """`fedpriv compare`."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -16,13 +16,10 @@ from fedpriv.cli.common import (
     print_table,
     progress,
 )
-from fedpriv.cli.compressors import ConfigSource, Delta, Options, Seed, with_options
-from fedpriv.cli.sweep import Axes, Out, Resume, Seeds, output_folder, report_unfinished
-from fedpriv.errors import InputError
+from fedpriv.cli.compressors import ConfigSource, Delta, Options, Seed, parse_options
+from fedpriv.cli.sweep import Axes, Out, Resume, Tune, check_none_failed
 
 T = TypeVar("T")
-
-_DEFAULT_EPSILONS = (1.0, 2.0, 4.0, 8.0)
 
 
 def _list_option(metavar: str, text: str) -> Any:
@@ -38,6 +35,9 @@ def command(
     value_bits: Annotated[
         str | None, _list_option("B,B", "Default: the best, and without --dim also 1,2,3,4,6.")
     ] = None,
+    all_sizes: Annotated[
+        bool, typer.Option("--all-sizes", help="Try other sizes of report too, as without --dim.")
+    ] = False,
     delta: Delta = None,
     inputs: Annotated[str, _list_option("A,B", "The first is plotted.")] = "random,sparse,gradient",
     options: Options = None,
@@ -51,7 +51,10 @@ def command(
         _list_option("FILE|PRESET", "Also train this with each, at its own ε or at --epsilon."),
     ] = None,
     axes: Axes = None,
-    seeds: Seeds = None,
+    tune: Tune = None,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, help="Default: 1 to train. Measuring takes at least 5.")
+    ] = None,
     settings: Overrides = None,
     out: Out = None,
     resume: Resume = False,
@@ -61,51 +64,48 @@ def command(
 ) -> None:
     """Measure local-DP compressors side by side."""
     from fedpriv.config import parse_overrides
-    from fedpriv.experiments.compare.job import run_comparison
-    from fedpriv.experiments.compare.measure import plan_cases, training_sweep
-    from fedpriv.experiments.compare.page import compare_table
+    from fedpriv.experiments.calls import compare
+    from fedpriv.experiments.compare.page import PAGE, compare_table
     from fedpriv.experiments.sweep.cells import parse_grid
-    from fedpriv.experiments.sweep.page import sweep_json, sweep_table
+    from fedpriv.experiments.sweep.tables import sweep_table
 
-    if train is None and (axes or seeds or settings or resume):
-        raise InputError("--grid, --seeds, --set and --resume are for training: add --train")
-    folder = output_folder(out, "compare", resume=resume)
-    overrides = parse_overrides(settings or ())
-    names = _values(compressors, str, "--compressors")
-    chosen = with_options(names, options, config or train, overrides)
-    epsilons = _values(epsilon, float, "--epsilon")
-    cases = plan_cases(
-        chosen,
-        epsilons or _DEFAULT_EPSILONS,
-        _values(dim, int, "--dim"),
-        _values(value_bits, int, "--value-bits"),
-        inputs=_values(inputs, str, "--inputs") or (),
-        delta=delta,
-        reports=reports,
-        seed=seed,
-    )
-    sweep = None
-    if train is not None:
-        grid = parse_grid(axes or ())
-        sweep = training_sweep(train, overrides, chosen, epsilons, delta, grid, seeds or 1)
     with progress("compare") as show:
-        found = run_comparison(
-            cases, sweep, folder, workers=workers, ray_address=ray_address, resume=resume, show=show
+        found = compare(
+            _values(compressors, str, "--compressors"),
+            epsilon=_values(epsilon, float, "--epsilon"),
+            dim=_values(dim, int, "--dim"),
+            value_bits=_values(value_bits, int, "--value-bits"),
+            all_sizes=all_sizes,
+            delta=delta,
+            inputs=comma_list(inputs, str, "--inputs"),
+            options=parse_options(options),
+            config=config,
+            reports=reports,
+            seed=seed,
+            seeds=seeds,
+            train=train,
+            overrides=parse_overrides(settings or ()),
+            grid=parse_grid(axes or ()),
+            tune=tune,
+            out=out,
+            resume=resume,
+            workers=workers,
+            ray_address=ray_address,
+            progress=show,
         )
     if as_json:
-        training = sweep_json(found.training) if found.training else None
-        results = [asdict(result) for result in found.results]
-        print_json({"results": results, "training": training, "folder": str(folder)})
+        print_json(found)
     else:
-        print_table(*compare_table(found.results))
-        if found.training:
+        print_table(*compare_table(found["results"]))
+        if found["training"]:
             print()
-            print_table(*sweep_table(found.training))
+            print_table(*sweep_table(found["training"]))
         print("\nFor one report of a unit vector: error is E‖x̂ − x‖² ÷ d, and gain is E⟨x̂, x⟩.")
-        print(f"The plots are in {folder / 'compare.html'}")
-    if found.training:
-        report_unfinished(found.training)
+        print("The bound is PrivUnit's error, and ± gives a 95% interval over seeds.")
+        print(f"The plots are in {Path(found['folder'], PAGE)}")
+    if found["training"]:
+        check_none_failed(found["training"])
 
 
 def _values(text: str | None, convert: Callable[[str], T], option: str) -> list[T] | None:
-    return None if text is None else list(dict.fromkeys(comma_list(text, convert, option)))
+    return None if text is None else comma_list(text, convert, option)

@@ -181,8 +181,8 @@ def _positions(key: np.uint64, first: int, n: int, count: int, size: int) -> Arr
         for i in range(count):
             other = np.uint64(i) + ((_word(own, i) >> half) * np.uint64(size - i) >> half)
             positions[row, i], order[other], swapped[i] = order[other], order[i], other
-        for other in swapped:
-            order[other] = other
+        for place in swapped:
+            order[place] = place
     return positions
 
 

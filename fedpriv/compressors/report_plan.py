@@ -8,7 +8,13 @@ from typing import Any, Literal, cast
 
 from fedpriv.accounting.composition import composed_epsilon, even_share, largest_share
 from fedpriv.accounting.gaussian import gaussian_epsilon, gaussian_sigma
-from fedpriv.compressors.protocol import Analysed, Compressor, real_number, whole_number
+from fedpriv.compressors.protocol import (
+    Analysed,
+    Compressor,
+    has_report_coins,
+    real_number,
+    whole_number,
+)
 from fedpriv.compressors.registry import (
     LOCAL_MECHANISMS,
     MAX_EPSILON,
@@ -44,6 +50,7 @@ class ReportPlan:
     composition: Composition
     error: float
     gain: float
+    report_coins: bool
 
     def epsilon_after(self, reports: int) -> float:
         """The ε, at the run's δ, of a client that has sent this many of its reports."""
@@ -121,6 +128,7 @@ def plan_reports(
         composition=composition,
         error=error,
         gain=gain,
+        report_coins=has_report_coins(codec.for_round(1)),
     )
 
 

@@ -61,11 +61,16 @@ def make_plan(
     return Plan(config, clients, cohort, rounds, dim, shape.nodes, trust, privacy)
 
 
-def _privacy_defaults(privacy: PrivacyConfig, trust: TrustModel, clients: int) -> Filled:
+def unused_keys(privacy: PrivacyConfig, trust: TrustModel) -> list[str]:
+    """The keys of [privacy] that only other trust models read."""
     known = {key for model in TRUST_MODELS.values() for key in model.keys}
     # A user's schedule is public, so it suits every trust model that names clients.
     used = trust.keys | ({"sampling"} if plugins.is_reference(privacy.sampling or "") else set())
-    unused = [key for key in PrivacyConfig.model_fields if key in known - used]
+    return [key for key in PrivacyConfig.model_fields if key in known - used]
+
+
+def _privacy_defaults(privacy: PrivacyConfig, trust: TrustModel, clients: int) -> Filled:
+    unused = unused_keys(privacy, trust)
     filled: Filled = {key: None for key in unused if getattr(privacy, key) is not None}
     for key in filled:
         user = (

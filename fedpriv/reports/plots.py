@@ -72,13 +72,17 @@ class Axis:
 
 @dataclass(frozen=True)
 class Plot:
-    """Narrow enough to be read on a phone, with its legend underneath. Pages show the caption."""
+    """Narrow enough to be read on a phone, with its notes and legend underneath.
+
+    Only pages show the caption.
+    """
 
     series: Sequence[Series]
     x: Axis
     y: Axis
     title: str = ""
     caption: str = ""
+    notes: Sequence[str] = ()
 
     def svg(self) -> str:
         return _drawn([self], ("svg",))[0].decode()
@@ -143,7 +147,8 @@ def _legend(plot: Plot) -> tuple[list[str], int, int]:
     """Its labels, and how many columns and lines they take."""
     labels = [_wrapped(one.label, 48) for one in plot.series if one.label]
     columns = 2 if sum(sorted(map(len, labels))[-2:]) <= 46 else 1
-    return labels, columns, math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
+    lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
+    return labels, columns, lines + len(plot.notes)
 
 
 def _fill(panel: Any, plot: Plot, bare: bool) -> None:
@@ -156,7 +161,9 @@ def _fill(panel: Any, plot: Plot, bare: bool) -> None:
     labels, columns, _ = _legend(plot)
     if labels:
         named = [handle for handle, one in zip(handles, series, strict=True) if one.label]
-        panel.legend(named, labels, loc="outside lower center", ncols=columns, frameon=False)
+        notes = "\n".join(_wrapped(note, 200) for note in plot.notes)
+        looks = {"frameon": False, "title": notes or None, "title_fontsize": 8.5}
+        panel.legend(named, labels, loc="outside lower center", ncols=columns, **looks)
 
 
 def _draw(axes: Any, series: Series, number: int, x: Axis, y: Axis) -> Any:

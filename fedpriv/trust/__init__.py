@@ -30,7 +30,7 @@ def resolve_trust(privacy: PrivacyConfig, *, quiet: bool = False) -> TrustModel:
     """The config's trust model. One that is named is never swapped for another with a guarantee."""
     if privacy.trust is None:
         return default_trust(privacy.mechanism)
-    model = _named(privacy.trust)
+    model = named_trust(privacy.trust)
     if model.takes(privacy.mechanism):
         return model
     if default_trust(privacy.mechanism) is NONE:
@@ -48,7 +48,7 @@ def accept(terms: Terms, dim: int, peers: Peers | None = None) -> NodeSide:
     """A node's side of a run, from the wire alone. It imports the code that the terms name, so
     an owner's allow-list comes first."""
     try:
-        model = _named(terms.encoding.trust)
+        model = named_trust(terms.encoding.trust)
         if not model.takes(terms.encoding.mechanism):
             raise Refusal(f"{model.name} trust cannot use the mechanism that the request names")
         return model.accept(terms, dim, peers)
@@ -56,7 +56,7 @@ def accept(terms: Terms, dim: int, peers: Peers | None = None) -> NodeSide:
         raise Refusal(f"cannot accept these terms: {error}") from None
 
 
-def _named(name: str) -> TrustModel:
+def named_trust(name: str) -> TrustModel:
     model = plugins.load(name) if plugins.is_reference(name) else TRUST_MODELS.get(name)
     if not isinstance(model, TrustModel):
         raise unknown("trust model", name, TRUST_MODELS)

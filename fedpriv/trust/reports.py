@@ -77,7 +77,7 @@ class ReportServer(ServerSide):
     clip: float
 
     def first_reports(self, round: int, asked: Sequence[int]) -> list[int]:
-        if not has_report_coins(self.compressor):
+        if not has_report_coins(self.compressor.for_round(round)):
             return super().first_reports(round, asked)
         return [int(first) for first in np.cumsum([0, *asked])[:-1]]
 
@@ -161,6 +161,7 @@ class ReportingPlan(PrivacyPlan):
             "epsilon_per_report": self.reports.epsilon_per_report,
             "delta_per_report": self.reports.delta_per_report,
             "options": dict(self.reports.options),
+            **({"report_coins": True} if self.reports.report_coins else {}),
         }
 
     def caveats(self) -> list[str]:

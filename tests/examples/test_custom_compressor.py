@@ -48,4 +48,4 @@ def test_it_is_compared_and_trained_on_ray_workers(tmp_path):
     assert own["bits"] == 9 and abs(own["gain"] - 1) < 0.06 and own["mse"] > 3 * shipped["mse"]
     assert [row["bits_per_report"] for row in found["training"]["results"]] == [9, 17]
     page = (tmp_path / found["folder"] / "compare.html").read_text()
-    assert page.count("<svg") == 2 and "bits sent by all clients" in page
+    assert page.count("<svg") == 3 and "Accuracy against bits" in page

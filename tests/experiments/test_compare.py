@@ -1,13 +1,17 @@
 import csv
+import json
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import fedpriv
 from fedpriv.compressors.registry import LOCAL_MECHANISMS
+from fedpriv.experiments.compare.cases import plan_cases
 from fedpriv.experiments.compare.inputs import INPUTS, unit_rows
-from fedpriv.experiments.compare.measure import measure, plan_cases
+from fedpriv.experiments.compare.measure import measure
 
 
 @pytest.fixture
@@ -20,7 +24,8 @@ def test_the_measurements_agree_with_theory_and_reach_the_page(compare, tmp_path
     results = compare(*sizes, "--inputs", "gradient", "--reports", 1500, "--json").json["results"]
     assert {one["compressor"] for one in results} == set(LOCAL_MECHANISMS)
     for one in results:
-        assert one["epsilon_per_report"] == 2 and one["encode_seconds"] > 0
+        assert one["epsilon_per_report"] == 2 and one["encode_seconds"] > 0 < one["decode_seconds"]
+        assert one["report_coins"] == (one["compressor"] in ("shared-cap", "rrsc", "fastprojunit"))
         assert abs(one["mse"] - one["mse_predicted"]) < 4 * one["mse_se"] + 0.02 * one["mse"]
         if one["compressor"] == "sstq-laplace":
             assert one["gain"] < 0.7
@@ -30,11 +35,67 @@ def test_the_measurements_agree_with_theory_and_reach_the_page(compare, tmp_path
     assert [float(row["mse"]) for row in stored] == [one["mse"] for one in results]
 
     page = (tmp_path / "out" / "compare.html").read_text()
-    assert page.count("<svg") == 3 and "sstq-laplace (gain" in page
+    assert page.count("<svg") == 4 and "sstq-laplace (gain" in page
     caption = re.search("two largest dimensions: (.*?)<", page)[1]
     powers = {name: float(power) for name, power in re.findall(r"(\S+) (\d\.\d)", caption)}
     assert powers == pytest.approx(dict.fromkeys(LOCAL_MECHANISMS, 1) | {"vqsgd": 3}, abs=0.11)
     assert not re.findall(r"ε = [\d.]+(?![\d.]| per report)", page)
+
+
+def test_from_python_with_the_bound_intervals_and_figures_for_print(tmp_path):
+    found = fedpriv.compare(
+        compressors=["shared-cap", "sstq"],
+        epsilon=[1, 4],
+        dim=np.array([200]),
+        inputs="random",
+        all_sizes=True,
+        reports=100,
+        seeds=8,
+        out=tmp_path,
+        workers=0,
+    )
+    assert json.loads(json.dumps(found)) == found and found["training"] is None
+    ours = [one for one in found["results"] if one["compressor"] == "shared-cap"]
+    assert [one["bits"] for one in ours[:6]] == [8, 1, 2, 4, 6, 12]
+    assert (ours[0]["seeds"], ours[0]["reports"]) == (8, 100)
+    assert ours[0]["mse_bound"] == pytest.approx(6.33, rel=0.002)
+
+    names = ["error-by-epsilon", "error-by-bits-epsilon-4", "times", "overview"]
+    assert all((tmp_path / f"plots/{n}.{k}").exists() for n in names for k in ("svg", "pdf", "csv"))
+    lines = list(csv.DictReader((tmp_path / f"plots/{names[0]}.csv").read_text().splitlines()))
+    assert {line["series"] for line in lines} == {"shared-cap †", "sstq", "PrivUnit's bound"}
+    drawn = float(lines[0]["y"]), float(lines[0]["plus_minus"])
+    assert drawn == (ours[0]["mse"], ours[0]["mse_interval"])
+    assert "† needs public coins for each report" in (tmp_path / "plots/overview.svg").read_text()
+
+
+def test_the_interval_over_seeds_covers_the_truth_as_often_as_it_says():
+    rows, covered = unit_rows("random", 30, 0), []
+    for first in range(0, 300, 3):
+        (case,) = plan_cases({"gaussian-local": {}}, [1], [30], inputs=["random"], delta=0.01)
+        found = measure(replace(case, seeds=range(first, first + 3), reports=6), rows[:2])
+        covered.append(abs(found.mse - found.mse_predicted) / found.mse_interval)
+    assert np.mean(np.less(covered, 1)) > 0.88 > np.mean(np.less(covered, 0.4))
+
+
+def test_training_shows_each_compressor_at_its_own_best_rate(compare, tmp_path):
+    small = ["--set", "data.clients=2000", "--set", "training.clients_per_round=500"]
+    rates = ["--grid", "training.learning_rate=1e-9,1", "--tune", "training.learning_rate"]
+    sizes = ["--dim", 10, "--inputs", "random", "--reports", 10, "--set", "training.rounds=4"]
+    outcome = compare(
+        "--compressors", "rrsc,sqkr", "--train", "digits-sstq", *small, *rates, *sizes
+    )
+    assert outcome.status == 0 and outcome.out.count("1 of 1") == 2
+    assert outcome.err.count("at the grid's edge") == 2
+    numbers = (tmp_path / "out/plots/accuracy-by-bits-epsilon-4.csv").read_text().splitlines()
+    assert [line["series"] for line in csv.DictReader(numbers)] == ["rrsc †", "sqkr"]
+
+
+@pytest.mark.parametrize("epsilon", [1e-6, 1e6])
+def test_every_default_compressor_takes_any_budget_and_dimension(epsilon):
+    cases = plan_cases({name: {} for name in LOCAL_MECHANISMS}, [epsilon], [1], inputs=["random"])
+    rows = unit_rows("random", 1, 0)[:2]
+    assert all(math.isfinite(measure(replace(case, reports=2), rows).mse) for case in cases)
 
 
 def test_measuring_goes_on_until_it_is_precise():
@@ -74,7 +135,8 @@ def test_inputs_are_unit_vectors(kind, dim):
         (["--dim", "-3"], "dim"),
         (["--value-bits", "12"], "from 1 to 8"),
         (["--inputs", "gradients"], "did you mean 'gradient'"),
-        (["--seeds", 2], "add --train"),
+        (["--dim", 10**9], "from 1 to 16777216"),
+        (["--tune", "training.learning_rate"], "add --train"),
         (["--train", "digits-ssqt"], "digits-sstq"),
         (["--train", "digits-sstq", "--grid", "privacy.mechanism=none"], "--compressors"),
     ],

@@ -1,11 +1,12 @@
-"""A comparison on Ray: the measurements, then any training runs, on the same workers."""
+"""A comparison on Ray: any training runs, then the measurements, on the same workers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedpriv.experiments.compare.cases import Case
 from fedpriv.experiments.compare.inputs import unit_rows
-from fedpriv.experiments.compare.measure import Case, Measurement, measure
+from fedpriv.experiments.compare.measure import Measurement, measure
 from fedpriv.experiments.compare.page import write_comparison
 from fedpriv.experiments.sweep.cells import Sweep
 from fedpriv.experiments.sweep.job import OnProgress, plan_sweep
@@ -30,27 +31,27 @@ def run_comparison(
     out: Path,
     *,
     workers: int | None,
-    ray_address: str | None = None,
-    resume: bool = False,
-    show: OnProgress = lambda done, total, status: None,
+    ray_address: str | None,
+    resume: bool,
+    show: OnProgress,
 ) -> Comparison:
     """Resuming keeps the training runs that finished, and measures again."""
     if not (resume and (out / _TRAINING).is_dir()):
         require_empty(out)
     job = plan_sweep(sweep, out / _TRAINING, resume=resume) if sweep else None
-    total = len(cases) + (len(job.cells) if job else 0)
-    kinds = {(case.input, case.dim): case.seed for case in cases}
+    runs = len(job.distinct) if job else 0
+    kinds = {(case.input, case.dim): case.seeds[0] for case in cases}
     inputs = {kind: unit_rows(*kind, seed) for kind, seed in kinds.items()}
-    gpu = job is not None and job.gpu
-    with RunFolder(out).locked(), open_pool(workers, ray_address, most=total, gpu=gpu) as pool:
-        found = {}
-        for position, result in pool.as_completed(_measure, pool.share(inputs), cases):
-            found[position] = result
-            show(len(found), total, f"measured {result.compressor}")
-        results, training = [found[position] for position in range(len(cases))], None
+    total, gpu, training, found = runs + len(cases), job is not None and job.gpu, None, {}
+    with open_pool(workers, ray_address, most=total, gpu=gpu) as pool, RunFolder(out).locked():
+        # Training comes first, since it is what an interrupted comparison keeps.
         if job:
             with RunFolder(job.out).locked():
-                training = job.run(pool, lambda done, _, text: show(len(cases) + done, total, text))
+                training = job.run(pool, lambda done, _, text: show(done, total, text))
+        for position, result in pool.as_completed(_measure, pool.share(inputs), cases):
+            found[position] = result
+            show(runs + len(found), total, f"measured {result.compressor}")
+        results = [found[position] for position in range(len(cases))]
         write_comparison(results, training, out)
     return Comparison(results, training)
 

@@ -1,32 +1,21 @@
-"""Measuring compressors: the error, gain, size and encoding time of single reports."""
+"""Measuring compressors: the error, gain and size of single reports, and their times."""
 
+import itertools
 import math
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
+from scipy.special import stdtrit
 
 from fedpriv.compressors import packing
-from fedpriv.compressors.custom import probe
-from fedpriv.compressors.protocol import Analysed, Compressor, at_report, one_of
-from fedpriv.compressors.registry import (
-    LOCAL_MECHANISMS,
-    make_compressor,
-    needs_delta,
-    takes_option,
-)
-from fedpriv.config import Source
-from fedpriv.errors import InputError, notice
-from fedpriv.experiments.compare.inputs import INPUTS
-from fedpriv.experiments.sweep.cells import MECHANISM, Grid, Sweep
+from fedpriv.compressors.continuous import privunit
+from fedpriv.compressors.protocol import Analysed, Compressor, at_report, has_report_coins
+from fedpriv.experiments.compare.cases import Case
 from fedpriv.numerics.jit import Array
 from fedpriv.numerics.randomness import Key
-
-DEFAULT_DIMS = (100, 1000, 7850)
-DEFAULT_VALUE_BITS = (1, 2, 3, 4, 6)
-DEFAULT_DELTA = 1e-5
 
 # Measuring stops at these standard errors, or at a limit of work.
 _MSE_PRECISION = 0.0125
@@ -35,39 +24,17 @@ _MOST_VALUES = 2**27
 _MOST_REPORTS = 2**14
 _LEAST_REPORTS = 2**10
 _ENOUGH_HITS = 30
-
-
-@dataclass(frozen=True)
-class Case:
-    """`chosen_bits` is true where the compressor, and not the user, picked the value bits."""
-
-    compressor: str
-    epsilon: float
-    delta: float
-    dim: int
-    options: dict[str, Any]
-    input: str
-    seed: int
-    reports: int | None = None
-    chosen_bits: bool = True
-
-    @property
-    def shipped(self) -> bool:
-        return self.compressor in LOCAL_MECHANISMS
-
-    def build(self) -> Compressor:
-        sizes: dict[str, Any] = {"dim": self.dim, "epsilon": self.epsilon, "delta": self.delta}
-        return make_compressor(self.compressor, seed=self.seed, **sizes, **self.options)
-
-    def with_bits(self, value_bits: int) -> "Case":
-        return replace(self, options={**self.options, "value_bits": value_bits}, chosen_bits=False)
+# A server decodes a round's reports together, so that is what is timed.
+_TIMED_REPORTS = 1024
+_TIMED_VALUES = 2**23
 
 
 @dataclass(frozen=True)
 class Measurement:
     """For one report of a unit vector x: `mse` is E‖x̂ − x‖² ÷ dim and `gain` is E⟨x̂, x⟩.
 
-    `encode_seconds` is processor time for one report. `_se` marks a standard error.
+    `_se` marks a standard error over reports, and `_interval` half the width of a 95% interval
+    over seeds. Seconds are processor time for one report. `mse_bound` is PrivUnit's error.
     """
 
     compressor: str
@@ -85,109 +52,64 @@ class Measurement:
     gain_se: float
     encode_seconds: float
     reports: int
+    decode_seconds: float
+    seeds: int
+    mse_interval: float | None
+    gain_interval: float | None
+    mse_bound: float
+    gain_predicted: float | None
+    report_coins: bool
+    options: dict[str, Any]
 
 
-def delta_for(compressor: str, delta: float | None) -> float:
-    if delta is None and needs_delta(compressor):
-        notice(f"{compressor} needs a δ, and gets {DEFAULT_DELTA:g} a report: --delta sets it")
-        return DEFAULT_DELTA
-    return delta or 0.0
+@dataclass
+class _Sample:
+    """One seed's compressor, private coins and findings."""
 
+    codec: Compressor
+    rng: np.random.Generator
+    errors: list[float] = field(default_factory=list)
+    gains: list[float] = field(default_factory=list)
+    seconds: float = 0.0
 
-def plan_cases(
-    compressors: Mapping[str, dict[str, Any]],
-    epsilons: Sequence[float],
-    dims: Sequence[int] | None = None,
-    value_bits: Sequence[int] | None = None,
-    *,
-    inputs: Sequence[str] = INPUTS,
-    delta: float | None = None,
-    reports: int | None = None,
-    seed: int = 0,
-) -> list[Case]:
-    """Checked cases for compressors with their options.
-
-    Every input is tried at the largest dimension, and the first input at all of them. With neither
-    `dims` nor `value_bits`, some of each are tried.
-    """
-    inputs = [one_of("input", kind, INPUTS) for kind in inputs]
-    *smaller, largest = sorted(set(dims or DEFAULT_DIMS))
-    places = [(largest, kind) for kind in inputs] + [(dim, inputs[0]) for dim in smaller]
-    if value_bits and not any(takes_option(name, "value_bits") for name in compressors):
-        notice("--value-bits is ignored: none of these compressors uses it")
-    cases = []
-    for name, options in compressors.items():
-        share, has_bits = delta_for(name, delta), takes_option(name, "value_bits")
-        for epsilon in epsilons:
-            plain = [Case(name, epsilon, share, d, options, i, seed, reports) for d, i in places]
-            if has_bits and value_bits:
-                cases += [case.with_bits(bits) for bits in value_bits for case in plain]
-                continue
-            cases += plain
-            if has_bits and not dims:
-                own = _value_bits(plain[0], plain[0].build())
-                cases += [plain[0].with_bits(bits) for bits in DEFAULT_VALUE_BITS if bits != own]
-    for case in cases:
-        case.build()
-    for case in {case.compressor: case for case in cases}.values():
-        if not case.shipped:
-            probe(case.compressor, case.build())
-    return cases
-
-
-def training_sweep(
-    source: Source,
-    overrides: Mapping[str, Any],
-    compressors: Mapping[str, dict[str, Any]],
-    epsilons: Sequence[float] | None,
-    delta: float | None,
-    grid: Grid,
-    seeds: int,
-) -> Sweep:
-    """Train with each compressor, at the config's budget or else at each ε per report.
-
-    Validation clients are set aside only where `grid` gives something to choose among.
-    """
-    fixed: Grid = {MECHANISM: list(compressors)}
-    if epsilons:
-        fixed["privacy.epsilon_per_report"] = list(epsilons)
-    if clash := set(grid) & {*fixed, *(["privacy.epsilon"] if epsilons else [])}:
-        raise InputError(f"--grid cannot vary {min(clash)} here: use --compressors and --epsilon")
-    # The config's value bits were chosen for its own ε.
-    implied: dict[str, Any] = {"privacy.value_bits": None} if epsilons else {}
-    implied |= {"privacy.delta": delta} if delta else {}
-    # Options that were set for the config's own mechanism are in `compressors` already.
-    shared = {key: v for key, v in overrides.items() if not key.startswith("privacy.options")}
-    sweep = Sweep(source, implied | shared, fixed | grid, seeds, compressors)
-    return sweep.with_validation() if grid else sweep
+    def add(self, rows: Array, round_number: int) -> None:
+        """Encode the rows together, and decode each report alone."""
+        codec = self.codec.for_round(round_number)
+        codec.encode(rows[:1], self.rng)  # kernels and the round's frames are no part of the time
+        payload, seconds = _timed(codec.encode, rows, self.rng)
+        self.seconds += seconds
+        for number, report in enumerate(packing.split(payload, len(rows), codec.bits)):
+            x = rows[number].astype(float)
+            miss = at_report(codec, number).decode_sum(report.tobytes(), 1) - x
+            self.errors.append(float(miss @ miss) / codec.dim)
+            self.gains.append(float(miss @ x) + 1)
 
 
 def measure(case: Case, rows: Array) -> Measurement:
-    """Encode the batch again and again, each time in a new round, and decode each report alone."""
-    codec, rng = case.build(), Key.from_seed(case.seed).generator("compare")
-    codec.encode(rows[:1], rng)  # loading the kernels is no part of the time
+    """The seeds take turns to encode the batch, each time in a new round."""
     limit = case.reports or max(_LEAST_REPORTS // 4, min(_MOST_REPORTS, _MOST_VALUES // case.dim))
-    exact = rows.astype(float)
-    errors, gains, seconds = [], [], 0.0
-    for round_number, done in enumerate(range(0, limit, len(rows)), 1):
-        count, current = min(len(rows), limit - done), codec.for_round(round_number)
-        began = time.process_time()
-        payload = current.encode(rows[:count], rng)
-        seconds += time.process_time() - began
-        for i, report in enumerate(packing.split(payload, count, codec.bits)):
-            x = exact[i]
-            miss = at_report(current, i).decode_sum(report.tobytes(), 1) - x
-            errors.append(float(miss @ miss) / case.dim)
-            gains.append(float(miss @ x) + 1)
-        if not case.reports and round_number % 4 == 0 and _precise(errors, gains):
+    samples = [
+        _Sample(case.build(seed), Key.from_seed(seed).generator("compare"))
+        for seed in case.seeds[:limit]
+    ]
+    errors: list[float] = []
+    gains: list[float] = []
+    for round_number in itertools.count(1):
+        for place, sample in enumerate(samples):
+            if left := len(range(place, limit, len(samples))) - len(sample.errors):
+                sample.add(rows[:left], round_number)
+        errors = [error for sample in samples for error in sample.errors]
+        gains = [gain for sample in samples for gain in sample.gains]
+        if len(errors) == limit or (not case.reports and _precise(errors, gains)):
             break
+    codec, options = samples[0].codec, case.filled_options()
     return Measurement(
         compressor=case.compressor,
         epsilon_per_report=case.epsilon,
         delta_per_report=codec.delta,
         dim=case.dim,
-        value_bits=_value_bits(case, codec),
-        value_bits_chosen=case.chosen_bits,
+        value_bits=int(options["value_bits"]) if "value_bits" in options else None,
+        value_bits_chosen=case.chosen_size,
         input=case.input,
         bits=codec.bits,
         mse=float(np.mean(errors)),
@@ -195,14 +117,37 @@ def measure(case: Case, rows: Array) -> Measurement:
         mse_predicted=cast(Analysed, codec).error if case.shipped else None,
         gain=float(np.mean(gains)),
         gain_se=_gain_error(errors, gains),
-        encode_seconds=seconds / len(errors),
+        encode_seconds=sum(sample.seconds for sample in samples) / len(errors),
         reports=len(errors),
+        decode_seconds=_decode_seconds(codec.for_round(1), rows, samples[0].rng),
+        seeds=len(samples),
+        mse_interval=_interval([sample.errors for sample in samples]),
+        gain_interval=_interval([sample.gains for sample in samples]),
+        mse_bound=privunit(case.dim, case.epsilon).error,
+        gain_predicted=cast(Analysed, codec).gain if case.shipped else None,
+        report_coins=has_report_coins(codec.for_round(1)),
+        options=options,
     )
 
 
-def _value_bits(case: Case, codec: Compressor) -> int | None:
-    options = cast(Analysed, codec).options if case.shipped else case.options
-    return int(options["value_bits"]) if "value_bits" in options else None
+def _decode_seconds(codec: Compressor, rows: Array, rng: np.random.Generator) -> float:
+    copies = max(1, min(_TIMED_REPORTS, _TIMED_VALUES // codec.dim) // len(rows))
+    payload = packing.join([codec.encode(rows, rng)] * copies, [len(rows)] * copies, codec.bits)
+    count = copies * len(rows)
+    return min(_timed(codec.decode_sum, payload, count)[1] for _ in range(2)) / count
+
+
+def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    began = time.process_time()
+    return function(*arguments), time.process_time() - began
+
+
+def _interval(by_seed: list[list[float]]) -> float | None:
+    """Student's, from the seeds' means."""
+    if len(by_seed) < 2:
+        return None
+    means = [float(np.mean(values)) for values in by_seed]
+    return float(stdtrit(len(means) - 1, 0.975)) * _standard_error(means)
 
 
 def _precise(errors: list[float], gains: list[float]) -> bool:

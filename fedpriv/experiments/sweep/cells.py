@@ -1,21 +1,23 @@
 """A sweep's grid: which configs it stands for, and the folder of each."""
 
+import copy
 import hashlib
 import itertools
 import json
+import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fedpriv import plugins
 from fedpriv.config import Config, Source, load_config, parse_value
-from fedpriv.errors import InputError, notice
+from fedpriv.errors import InputError, nearest, notice
+from fedpriv.experiments.sweep.mechanisms import MECHANISM, TRUST, switched, without_unused
 
 Grid = dict[str, list[Any]]
 Setting = dict[str, Any]
 
-MECHANISM = "privacy.mechanism"
 VALIDATION = "data.validation"
 _DEFAULT_VALIDATION = 0.1
 _MOST_CELLS = 10_000
@@ -34,12 +36,42 @@ def parse_grid(axes: Iterable[str]) -> Grid:
         values = parse_value(f"[{text}]")
         if not isinstance(values, list):
             values = [parse_value(part) if part.strip() else None for part in text.split(",")]
-        try:
-            json.dumps(values, allow_nan=False)
-        except (TypeError, ValueError):
-            raise InputError(f"--grid {axis!r} holds a date, NaN or infinity: quote it") from None
-        grid[key] = [value for place, value in enumerate(values) if value not in values[:place]]
+        grid[key] = values
     return grid
+
+
+def checked_grid(grid: Mapping[str, Iterable[Any]]) -> Grid:
+    """Each key's values once, as JSON holds them: tuples, arrays and paths become plain."""
+    if not isinstance(grid, Mapping):
+        raise InputError('a grid maps keys to values, as in {"privacy.epsilon": [1, 4]}')
+    checked: Grid = {}
+    for key, given in grid.items():
+        try:
+            values = json.loads(json.dumps(listed(given), allow_nan=False, default=_plain))
+        except (TypeError, ValueError):
+            raise InputError(
+                f"the grid's {key} holds a date, an object, NaN or infinity: give it as text"
+            ) from None
+        if not values:
+            raise InputError(f"the grid gives {key} no value: list some, or remove the key")
+        checked[str(key)] = [v for place, v in enumerate(values) if v not in values[:place]]
+    return checked
+
+
+def listed(values: Any) -> list[Any]:
+    """One value may stand for a list of one."""
+    several = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    return list(values) if several else [values]
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return os.fspath(value)
+
+
+def is_number(value: object) -> bool:
+    return type(value) in (int, float)
 
 
 def value_text(value: Any) -> str:
@@ -59,6 +91,17 @@ class Cell:
     name: str
     setting: Setting
     config: Config
+    repeat: int
+
+    @property
+    def folder(self) -> str:
+        return f"cells/{self.name}"
+
+    @property
+    def identity(self) -> tuple[int, str]:
+        """Equal for cells that differ only in keys that they ignore."""
+        with naming(self.setting):
+            return self.repeat, repr(without_unused(self.config))
 
 
 @dataclass(frozen=True)
@@ -70,6 +113,8 @@ class Sweep:
     grid: Grid
     seeds: int = 1
     options: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    tune: Sequence[str] = ()
+    rows: Any = None  # the user's own objects, where the data is in memory
 
     @property
     def axes(self) -> Grid:
@@ -88,7 +133,7 @@ class Sweep:
             f"--set {VALIDATION}=0 trains on all, and chooses none"
         )
         overrides = {**self.overrides, VALIDATION: _DEFAULT_VALIDATION}
-        return Sweep(self.source, overrides, self.grid, self.seeds, self.options)
+        return replace(self, overrides=overrides)
 
     def cells(self) -> list[Cell]:
         """Every run, with its config checked."""
@@ -101,22 +146,63 @@ class Sweep:
             raise InputError("--seeds and a grid over seed are both given: keep one")
         numbers = self.grid.get("seed") or [(base.seed or 0) + i for i in range(self.seeds)]
         seeded = base.seed is not None or "seed" in self.grid
+        self._check_tuning(base)
         cells = []
-        for values, number in itertools.product(itertools.product(*self.axes.values()), numbers):
-            setting = dict(zip(self.axes, values, strict=True))
-            seed = {"seed": number} if seeded else {}
-            overrides = {**self._options(base, setting), **self.overrides, **setting, **seed}
-            name = _folder_name(setting | (seed or {"repeat": number}))
-            cells.append(Cell(name, setting, load_config(self.source, overrides)))
+        for setting, changes in self._settings(base):
+            for number in numbers:
+                seed = {"seed": number} if seeded else {}
+                name = _folder_name(setting | (seed or {"repeat": number}))
+                config = load_config(self.source, _merged(self.overrides, changes, setting, seed))
+                cells.append(Cell(name, setting, config, number))
+        if not cells:
+            raise InputError("no mechanism of the grid fits one of its trust models: change either")
         return cells
 
-    def _options(self, base: Config, setting: Setting) -> dict[str, Any]:
-        own = base.privacy.mechanism
-        mechanism = str(setting.get(MECHANISM, own))
-        if mechanism in self.options:
-            return {"privacy.options": dict(self.options[mechanism])}
-        # The options of a user's class mean nothing to any other mechanism.
-        return {"privacy.options": {}} if mechanism != own and plugins.is_reference(own) else {}
+    def _settings(self, base: Config) -> Iterator[tuple[Setting, dict[str, Any]]]:
+        """Each with the overrides that suit the config to it."""
+        unfit = {}
+        for values in itertools.product(*self.axes.values()):
+            setting = dict(zip(self.axes, values, strict=True))
+            with naming(setting):
+                changes = switched(base.privacy, setting)
+            if changes is None:
+                unfit[setting_text({key: setting[key] for key in (TRUST, MECHANISM)})] = True
+                continue
+            if (mechanism := str(setting.get(MECHANISM))) in self.options:
+                changes["privacy.options"] = dict(self.options[mechanism])
+            yield setting, changes
+        if unfit:
+            notice(f"these do not go together, and are left out: {'; '.join(unfit)}")
+
+    def _check_tuning(self, base: Config) -> None:
+        for key in self.tune:
+            if len(self.axes.get(key, ())) < 2:
+                guess = nearest(key, [*self.axes, ""]) if key not in self.axes else ""
+                raise InputError(
+                    f"--tune {key} needs values to choose among: add --grid {key}=a,b,c"
+                    + (f", or tune {guess}" if guess else "")
+                )
+        if self.tune and not all(self.grid.get(VALIDATION, [base.data.validation])):
+            raise InputError(f"--tune chooses on validation clients: set {VALIDATION} above 0")
+
+
+def _merged(*overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A later value wins, and is applied later, since one key may be a table that holds another."""
+    merged: dict[str, Any] = {}
+    for key, value in (item for each in overrides for item in each.items()):
+        merged.pop(key, None)
+        merged[key] = copy.deepcopy(value)
+    return merged
+
+
+@contextmanager
+def naming(setting: Setting) -> Iterator[None]:
+    """Say for which setting the input is wrong."""
+    try:
+        yield
+    except InputError as error:
+        where = f"with {setting_text(setting)}: " if setting else ""
+        raise InputError(f"{where}{error}") from error
 
 
 def _folder_name(setting: Setting) -> str:

@@ -1,63 +1,106 @@
 """A sweep on Ray: each worker takes whole runs, and each run has its own folder."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from fedpriv.errors import Diverged, FedprivError, InputError, describe
-from fedpriv.experiments.sweep.cells import Cell, Sweep, setting_text
-from fedpriv.experiments.sweep.outcomes import Outcome, SweepResult
-from fedpriv.experiments.sweep.page import write_sweep_report
-from fedpriv.files import read_versioned_json, write_json
+from fedpriv.errors import InputError, notice
+from fedpriv.experiments.sweep.cells import Cell, Sweep, naming
+from fedpriv.experiments.sweep.figures import write_figures
+from fedpriv.experiments.sweep.inputs import Inputs, data_key
+from fedpriv.experiments.sweep.outcomes import Outcome, SweepResult, grouped
+from fedpriv.experiments.sweep.record import Record, open_record
+from fedpriv.experiments.sweep.tables import write_tables
+from fedpriv.experiments.sweep.worker import Supplies, finished, notices, run_cell
+from fedpriv.runs.fingerprint import check_unchanged
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runs.naming import require_empty
 from fedpriv.runtime.pool import Pool, open_pool
 from fedpriv.server.checkpoints import State
-
-FORMAT = 1
-_RECORD = "sweep.json"
+from fedpriv.server.preparation import prepare
+from fedpriv.server.session import plan_task
 
 OnProgress = Callable[[int, int, str], None]
+WORKER_IMPORTS = (run_cell.__module__,)
 
 
+@dataclass(frozen=True)
 class SweepJob:
-    """Made by `plan_sweep`, which has checked it. The folder's lock must be held to run it."""
+    """Made by `plan_sweep`, which has checked it. The folder's lock must be held to run it.
 
-    def __init__(self, sweep: Sweep, cells: list[Cell], out: Path, record: dict[str, Any]) -> None:
-        self.sweep, self.cells, self.out, self._record = sweep, cells, out, record
+    `runs` gives each cell's name the cell that is trained for it: itself, or one just like it.
+    """
+
+    sweep: Sweep
+    cells: list[Cell]
+    runs: dict[str, Cell]
+    record: Record
+    inputs: Inputs
+
+    @property
+    def out(self) -> Path:
+        return self.record.out
 
     @property
     def gpu(self) -> bool:
-        return any(cell.config.training.device == "cuda" for cell in self.cells)
+        return any(cell.config.training.device == "cuda" for cell in self.waiting())
+
+    @property
+    def distinct(self) -> list[Cell]:
+        return [cell for cell in self.cells if self.runs[cell.name] is cell]
 
     def stored(self, cell: Cell) -> Outcome | None:
         """What an earlier attempt left, if that need not be done again."""
-        folder = RunFolder(self.out / _folder(cell))
-        if cause := self._record["diverged"].get(cell.name):
-            return Outcome(_folder(cell), cell.setting, cell.config.seed, "diverged", cause=cause)
-        return _finished(cell, folder.read_summary()) if State(folder).finished else None
+        folder = RunFolder(self.out / cell.folder)
+        if cause := self.record.diverged.get(cell.name):
+            return Outcome(cell.folder, cell.setting, cell.config.seed, "diverged", cause=cause)
+        whole = State(folder).finished and not folder.missing()
+        return finished(cell, folder.read_summary()) if whole else None
 
     def waiting(self) -> list[Cell]:
-        return [cell for cell in self.cells if self.stored(cell) is None]
+        return [cell for cell in self.distinct if self.stored(cell) is None]
 
     def run(self, pool: Pool, show: OnProgress) -> SweepResult:
-        write_json(self.out / _RECORD, self._record)
-        outcomes = {cell.name: found for cell in self.cells if (found := self.stored(cell))}
-        waiting = [cell for cell in self.cells if cell.name not in outcomes]
-        show(len(outcomes), len(self.cells), "")
-        shared = pool.share(self.out.resolve())
-        for position, outcome in pool.as_completed(_run_cell, shared, waiting):
-            outcomes[waiting[position].name] = outcome
-            if outcome.status == "diverged":
-                self._record["diverged"][waiting[position].name] = outcome.cause
-                write_json(self.out / _RECORD, self._record)
-            show(len(outcomes), len(self.cells), f"{outcome.status} {waiting[position].name}")
-        result = SweepResult(self.sweep.axes, [outcomes[cell.name] for cell in self.cells])
-        write_sweep_report(result, self.out)
+        runs = self.distinct
+        outcomes = {cell.name: found for cell in runs if (found := self.stored(cell))}
+        waiting = [cell for cell in runs if cell.name not in outcomes]
+        self._record_inputs(waiting)
+        show(len(outcomes), len(runs), "")
+        keys = {data_key(cell.config) for cell in waiting}
+        with tempfile.NamedTemporaryFile(prefix=".attempt-", suffix=".draft", dir=self.out) as mark:
+            datasets = {key: self.inputs.datasets[key] for key in keys}
+            shared = pool.share(Supplies(Path(mark.name).resolve(), datasets))
+            for position, delivery in pool.as_completed(run_cell, shared, waiting):
+                name, outcome = waiting[position].name, delivery.outcome
+                delivery.unpack(self.out)
+                outcomes[name] = outcome
+                if outcome.status == "diverged":
+                    self.record.diverged[name] = outcome.cause
+                    self.record.write()
+                show(len(outcomes), len(runs), f"{outcome.status} {name}")
+        every = [replace(outcomes[self.runs[c.name].name], setting=c.setting) for c in self.cells]
+        result = SweepResult(self.sweep.axes, every, self.sweep.tune)
+        write_tables(result.to_json(), self.out)
+        write_figures(result, self.out)
+        for warning in dict.fromkeys(result.warnings()):
+            notice(warning)
         return result
+
+    def _record_inputs(self, waiting: list[Cell]) -> None:
+        """A run begins again if it is unfinished and its inputs have changed, or has lost files."""
+        digests = {cell.name: self.inputs.digests(cell.config) for cell in self.distinct}
+        for cell in waiting:
+            folder, before = (
+                RunFolder(self.out / cell.folder),
+                self.record.digests.get(cell.name, {}),
+            )
+            damaged = State(folder).finished and folder.missing()
+            if damaged or not before.items() <= digests[cell.name].items():
+                shutil.rmtree(folder.path, ignore_errors=True)
+        self.record.digests.update(digests)
+        self.record.write()
 
 
 def run_sweep(
@@ -65,117 +108,86 @@ def run_sweep(
     out: Path,
     *,
     workers: int | None,
-    ray_address: str | None = None,
-    resume: bool = False,
-    show: OnProgress = lambda done, total, status: None,
+    ray_address: str | None,
+    resume: bool,
+    show: OnProgress,
 ) -> SweepResult:
-    """On a cluster, `out` must be on a file system that the workers share."""
     job = plan_sweep(sweep, out, resume=resume)
-    with RunFolder(out).locked():
-        count = len(job.waiting())
-        with open_pool(workers if count else 0, ray_address, most=count, gpu=job.gpu) as pool:
-            return job.run(pool, show)
-
-
-def stored_grid(out: Path) -> tuple[dict[str, list[Any]], int]:
-    """The grid and the number of seeds with which the sweep in `out` last ran."""
-    record = _read_record(out) or {"grid": {}, "seeds": 1}
-    return record["grid"], record["seeds"]
+    count = len(job.waiting())
+    workers = workers if count else 0
+    with (
+        open_pool(workers, ray_address, most=count, gpu=job.gpu, imports=WORKER_IMPORTS) as pool,
+        RunFolder(out).locked(),
+    ):
+        return job.run(pool, show)
 
 
 def plan_sweep(sweep: Sweep, out: Path, *, resume: bool) -> SweepJob:
-    """Check everything that can be checked before work starts. A resumed sweep may have grown."""
-    record = _read_record(out)
-    if record is None:
-        require_empty(out)
-    elif not resume:
-        raise InputError(f"{out} holds a sweep: add --resume to continue it, or choose a new --out")
-    cells = sweep.cells()
-    same = {"config": sweep.base().to_toml(), "keys": sorted(sweep.axes)}
-    own = {name: repr(options) for name, options in sweep.options.items()}
-    before = record or {**same, "options": {}, "diverged": {}}
-    options = {**own, **before["options"]}
-    if any(before[key] != same[key] for key in same) or any(options[n] != own[n] for n in own):
-        raise InputError(
-            f"the config or the grid's keys have changed since the sweep in {out} began. "
-            "Resume it as it was, with more values or seeds if you like, or choose a new --out"
-        )
-    now = {"format": FORMAT, "grid": sweep.grid, "seeds": sweep.seeds, "options": options}
-    job = SweepJob(sweep, cells, out, before | now)
-    _check_plans(job.waiting())
+    """Check everything that can be checked before work starts."""
+    record, cells = open_record(sweep, out, resume=resume), _as_begun(sweep.cells(), out)
+    job = SweepJob(sweep, cells, _shared_runs(cells, out), record, Inputs(sweep.rows))
+    given: Counter[str] = Counter()
+
+    def is_new(text: str) -> bool:
+        given[text] += 1
+        return given[text] == 1
+
+    with notices(is_new):
+        _check_plans(job.waiting(), job.inputs)
+        _check_origins(job)
     return job
 
 
-def _read_record(out: Path) -> dict[str, Any] | None:
-    if not (out / _RECORD).is_file():
-        return None
-    record = read_versioned_json(out / _RECORD, FORMAT)
-    if missing := {"config", "keys", "options", "grid", "seeds", "diverged"} - set(record):
-        raise InputError(f"{out / _RECORD} is damaged: it has no {min(missing)}. Restore it")
-    return record
+def _as_begun(cells: list[Cell], out: Path) -> list[Cell]:
+    """Runs that are added read tables by the same rules as those before them."""
+    earlier = next((RunFolder(path.parent) for path in out.glob("cells/[!.]*/config.toml")), None)
+    if earlier is None:
+        return cells
+    folders = (RunFolder(out / cell.folder) for cell in cells)
+    return [
+        replace(cell, config=(own if own.config_file.exists() else earlier).as_begun(cell.config))
+        for cell, own in zip(cells, folders, strict=True)
+    ]
 
 
-def _check_plans(cells: list[Cell]) -> None:
+def _shared_runs(cells: list[Cell], out: Path) -> dict[str, Cell]:
+    """Cells that differ only in keys that they ignore, as `none` does ε, are trained once."""
+    runs: dict[str, Cell] = {}
+    for alike in grouped(cells, lambda cell: cell.identity).values():
+        begun = [cell for cell in alike if (out / cell.folder).exists()]
+        runs |= {cell.name: cell if cell in begun else (begun or alike)[0] for cell in alike}
+    return runs
+
+
+def _check_plans(cells: list[Cell], inputs: Inputs) -> None:
     """Plan each value of each key once. That also loads users' modules, for workers to receive."""
-    from fedpriv.server.preparation import prepare
-    from fedpriv.server.session import plan_task
-
     seen: set[str] = set()
-    given: list[str] = []
-
-    def is_new(text: str) -> bool:
-        given.append(text)
-        return given.count(text) == 1
-
     for cell in cells:
         values = {repr(item) for item in cell.setting.items()} or {""}
-        if values <= seen:
-            continue
+        with naming(cell.setting):
+            dataset = inputs.dataset(cell.config)
+            if not values <= seen:
+                plan_task(prepare(cell.config, dataset=dataset)[0])
         seen |= values
-        try:
-            with _notices(is_new):
-                plan_task(prepare(cell.config)[0])
-        except InputError as error:
-            where = f"with {setting_text(cell.setting)}: " if cell.setting else ""
-            raise InputError(f"{where}{error}") from error
 
 
-def _folder(cell: Cell) -> str:
-    return f"cells/{cell.name}"
-
-
-def _finished(cell: Cell, summary: dict[str, Any]) -> Outcome:
-    outcome = Outcome(_folder(cell), cell.setting, cell.config.seed, "finished", summary)
-    if summary["loss"] is None:
-        return replace(outcome, status="diverged", summary=None, cause="the loss is not finite")
-    return outcome
-
-
-def _run_cell(out: Path, cell: Cell) -> Outcome:
-    from fedpriv.server.simulation import simulate
-
-    if not (out / _RECORD).exists():
-        raise FedprivError(f"a Ray worker cannot see {out}: give --out a folder that all share")
-    try:
-        with _notices(lambda text: False):
-            result = simulate(cell.config, out / _folder(cell), workers=0, resume=True)
-    except Exception as error:
-        cause = str(error) if isinstance(error, FedprivError) else describe(error)
-        failed = Outcome(_folder(cell), cell.setting, cell.config.seed, "failed", cause=cause)
-        return replace(failed, status="diverged") if isinstance(error, Diverged) else failed
-    return _finished(cell, result.summary)
-
-
-@contextmanager
-def _notices(keep: Callable[[str], bool]) -> Iterator[None]:
-    """Every run of a sweep would repeat the same notices."""
-
-    def passes(record: logging.LogRecord) -> bool:
-        return keep(record.getMessage())
-
-    logger = logging.getLogger("fedpriv")
-    logger.addFilter(passes)
-    try:
-        yield
-    finally:
-        logger.removeFilter(passes)
+def _check_origins(job: SweepJob) -> None:
+    """Results that are kept must come from today's data and code."""
+    unrecorded = {}
+    for cell in job.distinct:
+        if outcome := job.stored(cell):
+            before, now = job.record.digests.get(cell.name), job.inputs.digests(cell.config)
+            check_unchanged(before or {}, now, job.out / cell.folder)
+            if before is None and outcome.summary:
+                unrecorded[repr(now)] = cell
+    for cell in unrecorded.values():
+        if not job.inputs.reproduce(cell.config, RunFolder(job.out / cell.folder)):
+            raise InputError(
+                f"the data or the model's code has changed since the sweep in {job.out} began: "
+                f"the model in {cell.folder} no longer has its loss. Choose a new --out"
+            )
+    if unrecorded:
+        notice(
+            f"the sweep in {job.out} kept no digest of its data. Its models still have their test "
+            "loss, but if training rows have changed since, begin again in a new --out"
+        )

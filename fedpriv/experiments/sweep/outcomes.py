@@ -1,13 +1,26 @@
-"""What a sweep's runs gave, and each setting's mean and spread over its seeds."""
+"""What a sweep's runs gave, each setting's mean and spread over its seeds, and the best of them."""
 
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, TypeVar
 
-from fedpriv.experiments.sweep.cells import Grid, Setting
+from fedpriv.experiments.sweep.cells import Grid, Setting, is_number, setting_text
+from fedpriv.reports.plain_words import DIFFERENT_TRUST, mixes_trust
 
 Status = Literal["finished", "diverged", "failed"]
+Item = TypeVar("Item")
+Label = TypeVar("Label")
+
+_RUN_FIGURES = ("accuracy", "loss", "auc", "rmse")
+_RUN_COSTS = ("bits_per_report", "uplink_bytes", "reports", "seconds")
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Label]) -> dict[Label, list[Item]]:
+    groups: dict[Label, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,26 @@ class Outcome:
     status: Status
     summary: dict[str, Any] | None = None
     cause: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        summary = self.summary or {}
+        validation, privacy = summary.get("validation", {}), summary.get("privacy", {})
+        return {
+            "setting": self.setting,
+            "seed": self.seed,
+            "status": self.status,
+            **{name: summary.get(name) for name in _RUN_FIGURES},
+            **{f"validation_{name}": validation.get(name) for name in _RUN_FIGURES},
+            "epsilon_per_run": privacy.get("epsilon"),
+            "delta_per_run": privacy.get("delta"),
+            "epsilon_per_report": privacy.get("epsilon_per_report"),
+            **{name: summary.get(name) for name in _RUN_COSTS},
+            "folder": self.folder,
+            "cause": self.cause,
+            "trust": privacy.get("trust"),
+            "mechanism": privacy.get("mechanism"),
+            "report_coins": privacy.get("report_coins", False),
+        }
 
 
 @dataclass(frozen=True)
@@ -37,12 +70,18 @@ class Row:
     delta_per_run: float | None
     bits_per_report: int | None
     uplink_bytes: int | None
+    trust: str | None
+    mechanism: str | None
+    report_coins: bool
 
 
 @dataclass(frozen=True)
 class SweepResult:
+    """`tune` names the keys whose best value is chosen for each setting of the others."""
+
     grid: Grid
     outcomes: list[Outcome]
+    tune: Sequence[str] = ()
 
     @property
     def metric(self) -> str:
@@ -51,10 +90,8 @@ class SweepResult:
         return "rmse" if regression else "accuracy"
 
     def rows(self) -> list[Row]:
-        groups: dict[str, list[Outcome]] = {}
-        for outcome in self.outcomes:
-            groups.setdefault(repr(outcome.setting), []).append(outcome)
-        return [self._row(group) for group in groups.values()]
+        metric, groups = self.metric, grouped(self.outcomes, lambda one: repr(one.setting))
+        return [_row(group, metric) for group in groups.values()]
 
     def best(self, rows: Sequence[Row]) -> Row | None:
         """Chosen on the validation clients alone, among settings whose every run finished."""
@@ -62,33 +99,77 @@ class SweepResult:
         whole = [row for row in rows if row.finished == row.runs and row.validation is not None]
         return max(whole, key=lambda row: sign * (row.validation or 0.0), default=None)
 
-    def text(self, mean: float | None, spread: float | None = None) -> str | None:
-        """A mean and its spread, with accuracy in percent."""
-        if mean is None:
-            return None
-        scale, style = (100, ".1f") if self.metric == "accuracy" else (1, ".4g")
-        return " ± ".join(format(scale * v, style) for v in (mean, spread) if v is not None)
+    def untuned(self, setting: Setting) -> Setting:
+        return {key: value for key, value in setting.items() if key not in self.tune}
 
-    @property
-    def metric_label(self) -> str:
-        return "accuracy (%)" if self.metric == "accuracy" else "RMSE"
+    def tuned(self) -> list[Row]:
+        """The best row for each setting of the other keys, where one finished."""
+        return [best for rows in self._rivals() if (best := self.best(rows))]
 
-    def _row(self, group: list[Outcome]) -> Row:
-        summaries = [outcome.summary for outcome in group if outcome.summary]
-        first = summaries[0] if summaries else {}
-        privacy = first.get("privacy", {})
-        sent = [summary["uplink_bytes"] for summary in summaries]
-        return Row(
-            group[0].setting,
-            len(group),
-            len(summaries),
-            *_mean_and_spread([summary.get(self.metric) for summary in summaries]),
-            *_mean_and_spread([one.get("validation", {}).get(self.metric) for one in summaries]),
-            privacy.get("epsilon"),
-            privacy.get("delta"),
-            first.get("bits_per_report"),
-            round(statistics.fmean(sent)) if sent else None,
-        )
+    def _rivals(self) -> Iterable[list[Row]]:
+        groups = grouped(self.rows(), lambda row: repr(self.untuned(row.setting)))
+        return groups.values() if self.tune else ()
+
+    def edges(self, row: Row) -> dict[str, str]:
+        """The tuned keys whose value is the "smallest" or "largest" tried. Nothing lies below 0."""
+        found = {}
+        for key in self.tune:
+            value, tried = row.setting[key], [v for v in self.grid[key] if is_number(v)]
+            if value in tried and value == max(tried):
+                found[key] = "largest"
+            elif value in tried and value == min(tried) != 0:
+                found[key] = "smallest"
+        return found
+
+    def warnings(self) -> Iterator[str]:
+        for rows in self._rivals():
+            others, best = setting_text(self.untuned(rows[0].setting)), self.best(rows)
+            where = f"with {others}, " if others else ""
+            if best is None:
+                yield f"{where}no value of {' and '.join(self.tune)} finished all its runs"
+                continue
+            for key, side in self.edges(best).items():
+                yield (
+                    f"{where}the best {key} is {best.setting[key]:g}, the {side} that was tried, "
+                    "at the grid's edge. Add values beyond it, and --resume"
+                )
+        if mixes_trust(one.summary["privacy"] for one in self.outcomes if one.summary):
+            yield DIFFERENT_TRUST
+        for outcome in self.outcomes:
+            if outcome.status != "finished":
+                yield f"{outcome.folder} {outcome.status}: {outcome.cause}"
+
+    def to_json(self) -> dict[str, Any]:
+        rows = self.rows()
+        best = self.best(rows)
+        return {
+            "metric": self.metric,
+            "best": asdict(best) if best else None,
+            "tuned": [asdict(row) | {"at_edge": self.edges(row)} for row in self.tuned()],
+            "results": [asdict(row) for row in rows],
+            "cells": [outcome.to_json() for outcome in self.outcomes],
+        }
+
+
+def _row(group: list[Outcome], metric: str) -> Row:
+    summaries = [outcome.summary for outcome in group if outcome.summary]
+    first = summaries[0] if summaries else {}
+    privacy = first.get("privacy", {})
+    sent = [summary["uplink_bytes"] for summary in summaries]
+    return Row(
+        group[0].setting,
+        len(group),
+        len(summaries),
+        *_mean_and_spread([summary.get(metric) for summary in summaries]),
+        *_mean_and_spread([one.get("validation", {}).get(metric) for one in summaries]),
+        privacy.get("epsilon"),
+        privacy.get("delta"),
+        first.get("bits_per_report"),
+        round(statistics.fmean(sent)) if sent else None,
+        privacy.get("trust"),
+        privacy.get("mechanism"),
+        privacy.get("report_coins", False),
+    )
 
 
 def _mean_and_spread(values: list[float | None]) -> tuple[float | None, float | None]:

@@ -1,0 +1,157 @@
+"""`fedpriv.sweep` and `fedpriv.compare`, which the commands of those names call too."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fedpriv.compressors.protocol import real_number, whole_number
+from fedpriv.compressors.registry import MAX_EPSILON, MIN_EPSILON
+from fedpriv.config import IN_MEMORY, Source
+from fedpriv.errors import InputError
+from fedpriv.experiments.compare.cases import (
+    DEFAULT_SEEDS,
+    plan_cases,
+    training_sweep,
+    with_options,
+)
+from fedpriv.experiments.compare.inputs import INPUTS
+from fedpriv.experiments.compare.job import run_comparison
+from fedpriv.experiments.sweep.cells import Sweep, checked_grid, listed
+from fedpriv.experiments.sweep.job import OnProgress, run_sweep
+from fedpriv.experiments.sweep.record import read_public
+from fedpriv.runs.naming import new_folder
+
+_DEFAULT_EPSILONS = (1.0, 2.0, 4.0, 8.0)
+
+
+def sweep(
+    source: Source,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    seeds: int | None = None,
+    tune: str | Iterable[str] | None = None,
+    data: Any = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    progress: OnProgress | None = None,
+) -> dict[str, Any]:
+    """Train a run for each combination of `grid`'s values and each seed; return what --json prints.
+
+    `source`, `overrides` and `data` are as for `run`. For the keys in `tune`, the best value is
+    chosen on validation clients for each setting of the others. A run that fails raises nothing:
+    see each cell's `status`. `progress(done, total, text)` is called after each run.
+    """
+    _check_counts(seeds=(seeds, 1), workers=(workers, 0))
+    name = "sweep" if isinstance(source, Mapping) else f"sweep-{Path(source).stem}"
+    folder = _folder(out, name, resume)
+    last = (read_public(folder) if resume else None) or {"grid": {}, "seeds": 1}
+    values = checked_grid(grid or last["grid"])
+    if not values and seeds is None and not resume:
+        raise InputError("a sweep needs --grid table.key=a,b,c or --seeds N")
+    tuned = _distinct(tune) or [key for key in last.get("tune", ()) if len(values.get(key, ())) > 1]
+    overrides = dict(overrides or {})
+    if data is not None:
+        overrides["data.dataset"], data = (
+            (data, None) if isinstance(data, str | Path) else (IN_MEMORY, data)
+        )
+    planned = Sweep(source, overrides, values, seeds or last["seeds"], tune=tuned, rows=data)
+    result = run_sweep(
+        planned.with_validation() if planned.axes else planned,
+        folder,
+        workers=workers,
+        ray_address=ray_address,
+        resume=resume,
+        show=progress or _silent,
+    )
+    return {**result.to_json(), "folder": str(folder)}
+
+
+def compare(
+    compressors: str | Iterable[str] | None = None,
+    *,
+    epsilon: float | Iterable[float] | None = None,
+    dim: int | Iterable[int] | None = None,
+    value_bits: int | Iterable[int] | None = None,
+    all_sizes: bool = False,
+    delta: float | None = None,
+    inputs: str | Iterable[str] = INPUTS,
+    options: Mapping[str, Any] | None = None,
+    config: Source | None = None,
+    reports: int | None = None,
+    seed: int = 0,
+    seeds: int | None = None,
+    train: Source | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    tune: str | Iterable[str] | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    progress: OnProgress | None = None,
+) -> dict[str, Any]:
+    """Measure local-DP compressors side by side; return what --json prints.
+
+    The arguments are the command's options, and `epsilon` is per report. With `train`, that config
+    is also trained with each compressor, in a `sweep` that gets `overrides`, `grid` and `tune`.
+    """
+    _check_counts(seeds=(seeds, 1), workers=(workers, 0), reports=(reports, 2), seed=(seed, 0))
+    if train is None and (grid or tune or overrides or resume):
+        raise InputError("--grid, --tune, --set and --resume are for training: add --train")
+    folder = _folder(out, "compare", resume)
+    chosen = with_options(_distinct(compressors), options or {}, config or train, overrides)
+    epsilons = [real_number("epsilon", e, MIN_EPSILON, MAX_EPSILON) for e in _distinct(epsilon)]
+    cases = plan_cases(
+        chosen,
+        epsilons or _DEFAULT_EPSILONS,
+        _distinct(dim),
+        _distinct(value_bits),
+        inputs=_distinct(inputs),
+        delta=delta,
+        reports=reports,
+        seeds=range(seed, seed + max(seeds or 0, DEFAULT_SEEDS)),
+        all_sizes=all_sizes,
+    )
+    training = None
+    if train is not None:
+        values, tuned = checked_grid(grid or {}), _distinct(tune)
+        training = training_sweep(
+            train, overrides or {}, chosen, epsilons, delta, values, seeds or 1, tuned
+        )
+    found = run_comparison(
+        cases,
+        training,
+        folder,
+        workers=workers,
+        ray_address=ray_address,
+        resume=resume,
+        show=progress or _silent,
+    )
+    return {
+        "results": [asdict(result) for result in found.results],
+        "training": found.training.to_json() if found.training else None,
+        "folder": str(folder),
+    }
+
+
+def _check_counts(**counts: tuple[int | None, int]) -> None:
+    for name, (value, least) in counts.items():
+        whole_number(name, least if value is None else value, least)
+
+
+def _distinct(values: Any) -> list[Any]:
+    return [] if values is None else list(dict.fromkeys(listed(values)))
+
+
+def _folder(out: str | Path | None, name: str, resume: bool) -> Path:
+    if resume and out is None:
+        raise InputError("--resume needs the folder to continue: add --out DIR")
+    return Path(out) if out is not None else new_folder(name)
+
+
+def _silent(done: int, total: int, text: str) -> None:
+    pass

@@ -1,0 +1,94 @@
+"""One run of a sweep, on a worker that need see neither the data's files nor the sweep's folder."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fedpriv.data.examples import Dataset
+from fedpriv.errors import Diverged, FedprivError, describe
+from fedpriv.experiments.sweep.cells import Cell
+from fedpriv.experiments.sweep.inputs import data_key
+from fedpriv.experiments.sweep.outcomes import Outcome
+from fedpriv.files import write_atomically, write_failure
+from fedpriv.server import simulation
+
+
+@dataclass(frozen=True)
+class Supplies:
+    """`marker` is a file in the sweep's folder that exists only while this attempt lasts."""
+
+    marker: Path
+    datasets: dict[str, Dataset]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """`files` are those of a finished run, from a worker that could not write them in place."""
+
+    outcome: Outcome
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    def unpack(self, out: Path) -> None:
+        if not self.files:
+            return
+        folder = out / self.outcome.folder
+        draft = folder.with_name(f".{folder.name}.draft")
+        try:
+            for name, content in self.files.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(draft / name, content, secret=name.startswith("state/"))
+            shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
+        except OSError as error:
+            raise write_failure(folder, error) from None
+
+
+def run_cell(supplies: Supplies, cell: Cell) -> Delivery:
+    dataset = supplies.datasets[data_key(cell.config)]
+    if supplies.marker.exists():
+        return Delivery(_train(cell, supplies.marker.parent / cell.folder, dataset))
+    with tempfile.TemporaryDirectory(prefix="fedpriv-run-") as scratch:
+        folder = Path(scratch, "run")
+        outcome = _train(cell, folder, dataset)
+        files = (path for path in folder.rglob("*") if outcome.summary and path.is_file())
+        return Delivery(outcome, {p.relative_to(folder).as_posix(): p.read_bytes() for p in files})
+
+
+def _train(cell: Cell, folder: Path, dataset: Dataset) -> Outcome:
+    try:
+        with notices(lambda text: False):
+            result = simulation.simulate(
+                cell.config, folder, workers=0, resume=True, dataset=dataset
+            )
+    except Exception as error:
+        cause = str(error) if isinstance(error, FedprivError) else describe(error)
+        failed = Outcome(cell.folder, cell.setting, cell.config.seed, "failed", cause=cause)
+        return replace(failed, status="diverged") if isinstance(error, Diverged) else failed
+    return finished(cell, result.summary)
+
+
+def finished(cell: Cell, summary: dict[str, Any]) -> Outcome:
+    outcome = Outcome(cell.folder, cell.setting, cell.config.seed, "finished", summary)
+    if summary["loss"] is None:
+        return replace(outcome, status="diverged", summary=None, cause="the loss is not finite")
+    return outcome
+
+
+@contextmanager
+def notices(keep: Callable[[str], bool]) -> Iterator[None]:
+    """Every run of a sweep would repeat the same notices."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return keep(record.getMessage())
+
+    logger = logging.getLogger("fedpriv")
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)

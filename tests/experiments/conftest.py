@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing takes longer than a small sweep's training."""
+    monkeypatch.setattr("fedpriv.experiments.sweep.job.write_figures", lambda *arguments: None)
