@@ -121,6 +121,7 @@ def _figures(run: _Run) -> dict[str, object]:
         "Rounds": summary["rounds"],
         "Reports": summary["reports"],
         "Bits a report": summary["bits_per_report"],
+        "Coins per report": "needed" if privacy.get("report_coins") else None,
         "Uplink": f"{summary['uplink_bytes'] / size:.4g} {unit}",
         "Failed clients": summary.get("failed_clients") or None,
         "Absent nodes": summary.get("absent_nodes") or None,
