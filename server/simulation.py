@@ -22,6 +22,8 @@ from fedpriv.config import Config
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Dataset
 from fedpriv.errors import InputError
+from fedpriv.numerics.randomness import Key
+from fedpriv.plan.frozen import Plan
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runtime.pool import open_pool
 from fedpriv.runtime.pool_grid import PoolGrid, server_identity
@@ -75,7 +77,7 @@ def simulate(
     if config.data.reading == 1 and dataset and dataset.schema.reading:
         dataset = None  # it was read by later rules than the run began with
     tensorboard.check_installed(config)
-    with _one_thread():
+    with one_thread():
         task, data = prepare(config, model, dataset, rows)
         plan = plan_task(task, folder)
         gpu = plan.config.training.device == "cuda"
@@ -115,27 +117,31 @@ def simulation_apps(
     callbacks: Sequence[Callback] = (),
 ) -> tuple[ServerApp, ClientApp]:
     """The two apps. They run on any Flower Grid that has the plan's number of nodes."""
-    plan, training = session.plan, session.plan.config.training
-    node, key = Node(data, session.task.model, training.device), session.key.derive("clients")
-    nodes = SimulatedNodes(node, key, plan.nodes, plan.trust.one_party, training.dropout)
-    return (
-        build_server_app(
-            session, _cohorts(session), on_round=on_round, callbacks=callbacks, simulated=True
-        ),
-        build_client_app(nodes),
+    node = Node(data, session.task.model, session.plan.config.training.device)
+    cohorts, client_app = simulated_nodes(session.plan, session.key, node)
+    server_app = build_server_app(
+        session, cohorts, on_round=on_round, callbacks=callbacks, simulated=True
     )
+    return server_app, client_app
 
 
-def _cohorts(session: Session) -> Cohorts:
+def simulated_nodes(plan: Plan, key: Key, node: Node) -> tuple[Cohorts, ClientApp]:
+    """Whom the server asks in each round, and the app that answers for every node."""
+    dropout = plan.config.training.dropout
+    nodes = SimulatedNodes(node, key.derive("clients"), plan.nodes, plan.trust.one_party, dropout)
+    return _cohorts(plan, key), build_client_app(nodes)
+
+
+def _cohorts(plan: Plan, key: Key) -> Cohorts:
     """Client i lives on node i mod nodes, which spreads every round evenly."""
-    plan, sampler = session.plan, session.plan.sampler(session.key)
+    sampler = plan.sampler(key)
 
     def cohorts(round: int, grid: Grid) -> dict[int, NDArray[np.int64] | None]:
         if plan.trust.nodes_choose:
             return dict.fromkeys(_node_ids(grid, plan.nodes))
         cohort = sampler.cohort(round)
         if plan.config.training.dropout:
-            draws = session.key.generator("dropout", round).random(len(cohort))
+            draws = key.generator("dropout", round).random(len(cohort))
             cohort = cohort[draws >= plan.config.training.dropout]
         homes = cohort % plan.nodes
         ends = np.cumsum(np.bincount(homes, minlength=plan.nodes))
@@ -156,7 +162,7 @@ def _node_ids(grid: Grid, count: int) -> list[int]:
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """The cores belong to the workers, and sums must round alike on every machine."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)

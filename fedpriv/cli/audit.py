@@ -2,69 +2,139 @@
 
 from dataclasses import asdict
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedpriv.cli.common import Json, print_json, print_table
+from fedpriv.cli.common import Json, Overrides, print_json, print_table, progress
 from fedpriv.cli.compressors import ConfigSource, Delta, Options, Seed, parse_options
-from fedpriv.errors import FedprivError, notice
+from fedpriv.errors import FedprivError, InputError, notice
+
+if TYPE_CHECKING:
+    from fedpriv.experiments.audit.compressor import Audit
+
+Rows = list[tuple[str, str | None]]
 
 
 def command(
-    compressor: Annotated[str, typer.Option(help="A shipped one, or module:Class.")],
-    epsilon: Annotated[float, typer.Option(help="The ε per report to make it with, and check.")],
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="[FILE.toml|PRESET]", help="A config, to audit its whole run."),
+    ] = None,
+    settings: Overrides = None,
+    compressor: Annotated[
+        str | None, typer.Option(help="Or a compressor alone: a shipped one, or module:Class.")
+    ] = None,
+    epsilon: Annotated[
+        float | None, typer.Option(help="The ε per report to make that compressor with.")
+    ] = None,
     delta: Delta = None,
-    dim: Annotated[int, typer.Option(help="Few dimensions give the tightest bound.")] = 16,
+    dim: Annotated[
+        int, typer.Option(min=1, max=100_000, help="Of a report. Few give the tightest bound.")
+    ] = 16,
     options: Options = None,
     config: ConfigSource = None,
-    trials: Annotated[int, typer.Option(help="Reports of each input in the last test.")] = 50_000,
+    trials: Annotated[
+        int, typer.Option(help="A run's canaries, or a compressor's reports of each input.")
+    ] = 50_000,
     confidence: Annotated[float, typer.Option(help="Of the lower bound.")] = 0.999,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Check a compressor's ε. The exit status is 1 if it is refuted."""
-    from fedpriv.compressors.report_plan import plan_reports
-    from fedpriv.experiments.audit.compressor import audit
-    from fedpriv.experiments.compare.cases import delta_for, with_options
+    """Check the ε of a whole run, or of a compressor. The exit status is 1 if it is refuted."""
+    effort: dict[str, Any] = {"trials": trials, "confidence": confidence, "seed": seed}
+    if source is not None:
+        if any(value is not None for value in (compressor, epsilon, delta, config)) or options:
+            raise InputError(
+                "--compressor, --epsilon, --delta, --option and --config are for auditing a "
+                "compressor alone. Change a run's config with --set, as in --set privacy.epsilon=1"
+            )
+        _audit_run(source, settings or [], effort | {"dim": dim}, as_json)
+        return
+    if compressor is None or epsilon is None or settings:
+        raise InputError(
+            "name a config or a preset to audit a whole run, with any --set. "
+            "Or give --compressor and --epsilon to audit a compressor alone"
+        )
+    from fedpriv.experiments.compare.cases import with_options
 
     chosen = with_options([compressor], parse_options(options), config)[compressor]
+    _audit_compressor(compressor, epsilon, delta, dim, chosen, effort, as_json)
+
+
+def _audit_run(source: str, settings: list[str], effort: dict[str, Any], as_json: bool) -> None:
+    from fedpriv.config import load_config, parse_overrides
+
+    config = load_config(source, parse_overrides(settings))
+    from fedpriv.experiments.audit.whole_run import audit_run
+
+    with progress("round") as show:
+        found = audit_run(config, **effort, show=lambda done, total: show(done, total, ""))
+    rows: Rows = [
+        ("run", f"{source}: {found.compressor} under {found.trust} trust"),
+        ("canaries", f"{found.trials:,}"),
+        ("claimed ε for the run", f"{found.epsilon_claimed:g}, at δ = {found.delta:g}"),
+    ]
+    _conclude(found, source, "for the run", {} if as_json else rows)
+
+
+def _audit_compressor(
+    name: str,
+    epsilon: float,
+    delta: float | None,
+    dim: int,
+    options: dict[str, Any],
+    effort: dict[str, Any],
+    as_json: bool,
+) -> None:
+    from fedpriv.compressors.report_plan import plan_reports
+    from fedpriv.experiments.audit.compressor import audit
+    from fedpriv.experiments.compare.cases import delta_for
+
     plan = plan_reports(
-        compressor,
+        name,
         dim=dim,
         reports_per_client=1,
         epsilon_per_report=epsilon,
-        delta=delta_for(compressor, delta),
-        options=chosen,
+        delta=delta_for(name, delta),
+        options=options,
     )
-    build = partial(plan.compressor, seed)
-    found = audit(build(), trials=trials, confidence=confidence, seed=seed, rebuild=build)
+    build = partial(plan.compressor, effort["seed"])
+    found = audit(build(), **effort, rebuild=build)
+    exact = found.epsilon_exact
+    rows: Rows = [
+        ("compressor", f"{name}: d = {dim:,}, {plan.bits:,} bits"),
+        ("claimed ε per report", f"{found.epsilon_claimed:g}, at δ = {found.delta:g}"),
+        ("exact ε, from its weights", None if exact is None else f"{exact:.9g}"),
+    ]
+    keys = {"compressor": name, "dim": dim, "options": plan.options}
+    _conclude(found, name, "per report", keys if as_json else rows)
+
+
+def _conclude(found: "Audit", name: str, unit: str, heading: Rows | dict[str, Any]) -> None:
+    """Print the result after its `heading`: the first rows of a table, or the JSON's first keys."""
     if found.epsilon_ceiling <= found.epsilon_claimed:
         notice(
-            f"{trials:,} trials can show no ε above {found.epsilon_ceiling:.3g}, so they cannot "
-            "refute this claim. Raise --trials, or audit at a smaller ε"
+            f"{found.trials:,} trials can show no ε above {found.epsilon_ceiling:.3g}, so they "
+            "cannot refute this claim. Raise --trials, or audit at a smaller ε"
         )
     if not found.rows_independent:
         notice(
             "one row changes other rows' reports, which this audit does not measure. Encode each "
             "row by itself, and draw the same random numbers whatever the rows hold"
         )
-    if as_json:
-        print_json({"compressor": compressor, "dim": dim, "options": plan.options, **asdict(found)})
+    if isinstance(heading, dict):
+        print_json(heading | asdict(found))
     else:
-        exact = found.epsilon_exact
-        lower = f"{found.epsilon_lower_bound:.3f}, with {100 * confidence:.10g}% confidence"
-        rows = [
-            ("compressor", f"{compressor}: d = {dim:,}, {plan.bits:,} bits"),
-            ("claimed ε per report", f"{found.epsilon_claimed:g}, at δ = {found.delta:g}"),
-            ("exact ε, from its weights", None if exact is None else f"{exact:.9g}"),
+        lower = f"{found.epsilon_lower_bound:.3f}, with {100 * found.confidence:.10g}% confidence"
+        result = [
             ("lower bound on ε", lower),
             ("strongest test", f"{found.test}, on {found.inputs}"),
             ("result", "passed" if found.passed else "FAILED"),
         ]
-        print_table(None, rows)
+        print_table(None, [*heading, *result])
     if not found.passed:
         raise FedprivError(
-            f"{compressor} claims ε = {found.epsilon_claimed:g} per report, but "
+            f"{name} claims ε = {found.epsilon_claimed:g} {unit}, but "
             f"{' and '.join(found.failures)}. Do not rely on it"
         )

@@ -21,6 +21,7 @@ from fedpriv.trust.seams import (
     Words,
 )
 from fedpriv.trust.sums import PlainSumNode, SumServer
+from fedpriv.trust.views import SumView, View
 from fedpriv.wire import Encoding, Terms
 
 _NAME = "central"
@@ -33,6 +34,9 @@ class _Plan(gaussian.GaussianPlan):
     def server(self, key: Key) -> ServerSide:
         noise = self.noise.stream(key.derive("noise"), self.shape.dim, self.noise_share)
         return SumServer(self.shape.dim, self.privacy.clip, self.sampler.expected_cohort, noise)
+
+    def view(self, key: Key) -> View:
+        return SumView(self.noise.factorization, [self.released(self.noise.noise_multiplier)])
 
     def caveats(self) -> list[str]:
         if self.guarantee is None:

@@ -8,7 +8,7 @@ only the secure sum. Cost: √(K/h) times the central noise, for K nodes.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from fedpriv.trust.seams import (
     TrustModel,
     Words,
 )
+from fedpriv.trust.views import Sight, Sum, SumView, View
 from fedpriv.wire import Encoding
 
 _NAME = "distributed"
@@ -133,6 +134,20 @@ class _Plan(gaussian.GaussianPlan):
                 "still shows of the cohort is not covered."
             )
         return [*caveats, *super().caveats()]
+
+    def view(self, key: Key) -> View:
+        """The server sees each answer, which its noise or its mask must protect, and the total."""
+        multiplier, nodes = self.noise.noise_multiplier, self.shape.nodes
+
+        def answer(node: int, payloads: Sequence[bytes], mean: Sum) -> Sum:
+            return np.asarray(np.frombuffer(payloads[node], "<i4") * self.noise_terms.step)
+
+        sights = [
+            Sight(f"node {node + 1}'s answers", multiplier, partial(answer, node), node)
+            for node in range(nodes)
+        ]
+        total = self.released(multiplier * math.sqrt(nodes / self.honest))
+        return SumView(self.noise.factorization, [*sights, total])
 
     def remedy(self) -> str:
         return f"{super().remedy()}, or lower data.nodes"

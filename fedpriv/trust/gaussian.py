@@ -13,6 +13,7 @@ from fedpriv.noise.samplers import DEFAULT_SAMPLING, Sampler
 from fedpriv.noise.solving import solve_noise
 from fedpriv.numerics import rounding
 from fedpriv.trust.seams import PrivacyPlan, Shape, default_delta
+from fedpriv.trust.views import Sight
 from fedpriv.wire import Guarantee
 
 KEYS = frozenset(
@@ -50,6 +51,11 @@ class GaussianPlan(PrivacyPlan):
         shape = self.shape
         total = self.noise.rmse * math.sqrt(2 * shape.dim) * (1 - shape.momentum)
         return total * self.noise_share / (shape.rounds * self.sampler.expected_cohort)
+
+    def released(self, deviation: float) -> Sight:
+        """The noisy sum behind each round's change to the model."""
+        in_clips = self.sampler.expected_cohort / self.privacy.clip
+        return Sight("the released models", deviation, lambda payloads, mean: mean * in_clips)
 
     def figures(self) -> dict[str, Any]:
         names = ("noise_multiplier", "sensitivity", "rmse", "bands", "separation")

@@ -18,6 +18,7 @@ from fedpriv.noise.mechanisms import is_noise, is_noise_option
 from fedpriv.numerics import rounding
 from fedpriv.numerics.randomness import Key
 from fedpriv.trust.seams import Contribution, Estimate, Indices, PrivacyPlan, ServerSide, Train
+from fedpriv.trust.views import ReportView, View
 from fedpriv.wire import Encoding, Request
 
 
@@ -173,6 +174,9 @@ class ReportingPlan(PrivacyPlan):
         variance = self.reports.error * self.shape.dim / round(self.sampler.expected_cohort)
         per_report = self.reports.epsilon_per_report
         return {"epsilon_per_report": per_report, "noise_per_round": variance**0.5}
+
+    def view(self, key: Key) -> View:
+        return ReportView(lambda: self.encoding(key).compressor(self.shape.dim))
 
     def remedy(self) -> str:
         if self.sampler.turns_after(self.shape.rounds) > 1:

@@ -13,6 +13,7 @@ from fedpriv.errors import FedprivError
 from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.noise.samplers import Sampler, make_sampler
 from fedpriv.numerics.randomness import Key
+from fedpriv.trust.views import View
 from fedpriv.wire import Encoding, Guarantee, Reply, Request, Terms
 
 Indices = NDArray[np.int64]
@@ -226,6 +227,10 @@ class PrivacyPlan(ABC):
     def preview(self) -> dict[str, Any]:
         """What only a dry run shows."""
         return {}
+
+    def view(self, key: Key) -> View | None:
+        """What its adversary sees of the run with this key. Without one, it cannot be audited."""
+        return None
 
     def remedy(self) -> str:
         """What to change when the noise swamps the signal."""
