@@ -13,8 +13,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedpriv.data.examples import CLIENTS, INPUTS, TARGETS
+from fedpriv.data.tables.column import cell_text
 from fedpriv.data.tables.formats import read_table
 from fedpriv.data.tables.names import Names, listed, quoted
+from fedpriv.data.tables.numbers import read_number
 from fedpriv.data.tables.reading import Reading
 from fedpriv.data.tables.records import table_of_columns, table_of_records
 from fedpriv.data.tables.table import Table
@@ -123,20 +125,25 @@ def _channels_first(cell: Any) -> Any:
 
 
 def stack(cells: Sequence[Any], source: str) -> NDArray[Any]:
-    """One array from one for each example. None, as JSON writes NaN, is a missing number."""
+    """One array from one for each example. Among numbers, None and text are read cell by cell."""
     arrays = [as_array(cell, source) for cell in cells]
+    if 2 * sum(_has_numbers(array) for array in arrays) > len(arrays):
+        arrays = [array if array.dtype.kind in "fiub" else _as_numbers(array) for array in arrays]
     if len({array.dtype == np.uint8 for array in arrays}) > 1:  # one would rescale all the rest
         raise InputError(
             f"{source}: some inputs are bytes, which are scaled from 0–255, and others are not. "
             "Give them all one type"
         )
-    stacked = as_array(arrays, source)
-    if stacked.dtype != object:
-        return stacked
-    try:
-        return stacked.astype(np.float64)
-    except (TypeError, ValueError, OverflowError):
-        return stacked
+    return as_array(arrays, source)
+
+
+def _has_numbers(array: NDArray[Any]) -> bool:
+    return array.dtype.kind in "fiub" or bool(2 * np.isnan(_as_numbers(array)).sum() < array.size)
+
+
+def _as_numbers(array: NDArray[Any]) -> NDArray[np.float64]:
+    values = [read_number(cell_text(cell)[0])[0] for cell in array.ravel().tolist()]
+    return np.array(values).reshape(array.shape)
 
 
 def require(table: Table, name: str) -> None:

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedpriv.config import load_config
+from fedpriv.data import partitions
 from fedpriv.data.examples import Dataset, Examples, Schema
 from fedpriv.data.federation import federate
 from fedpriv.errors import InputError
@@ -72,3 +73,36 @@ def test_a_large_client_gives_each_example_equally_often():
 def test_too_many_clients_for_the_data_names_resample():
     with pytest.raises(InputError, match="resample"):
         federate(numbered(100), load_config({"data": {"clients": 200}}))
+
+
+@pytest.mark.parametrize("partition", ["iid", "dirichlet", "resample"])
+def test_a_partition_that_weakens_the_guarantee_is_a_caveat(partition):
+    config = load_config({"data": {"partition": partition, "clients": 20}})
+    for owners in (np.arange(200) // 4, None):
+        caveats = " ".join(federate(numbered(200, owners), config).caveats)
+        assert ("spreads a person's rows" in caveats) == (owners is not None)
+        assert ("by everyone's labels" in caveats) == (partition == "dirichlet")
+
+
+def test_held_out_rows_know_their_clients():
+    config = load_config({"data": {"validation": 0.2}})
+    parts = federate(numbered(200, np.arange(200) // 4), config)
+    for held in (parts.test, parts.validation):
+        assert (held.clients == held.inputs[:, 0] // 4).all()
+
+
+def test_the_urn_for_many_classes_deals_as_the_mixes_do(monkeypatch):
+    labels = np.random.default_rng(0).integers(0, 10, 40_000)
+
+    def alike(alpha):
+        """How often two labels of one client agree."""
+        dealt = partitions.dirichlet(
+            np.arange(40_000), labels, 5000, alpha, np.random.default_rng(1)
+        )
+        held = labels[dealt.order].reshape(5000, 8)
+        assert len(set(dealt.order.tolist())) == 40_000
+        return ((held[:, :, None] == held[:, None]).sum() - held.size) / (5000 * 56)
+
+    by_mixes = alike(0.3)
+    monkeypatch.setattr(partitions, "_MOST_MIX_ENTRIES", 0)
+    assert alike(0.3) == pytest.approx(by_mixes, abs=0.02) != alike(0.15)

@@ -139,3 +139,61 @@ def test_labels_stay_text_in_the_csv(orders, cli, tmp_path):
     header, *rows = csv.reader(io.StringIO(cli("predict", run.folder, tmp_path / "orders.csv").out))
     assert {row[0] for row in rows} == {"'=SUM(A1)", "-1", '<b>"a,b"</b>', "007"}
     assert sorted(header[1:]) == sorted(f"probability_{label}" for label in labels.values())
+
+
+def test_skipped_lines_are_named_and_a_column_is_kept_to_join_on(trained, cli, tmp_path):
+    path = saved(tmp_path / "new.csv", NEW)
+    header, first, second = path.read_text().splitlines()
+    path.write_text("\n".join([header, first, ",,,,,,", "", second, ""]))
+    outcome = cli("predict", trained.folder, path, "--keep", "note", "--keep", "Age")
+    rows = [row[:3] for row in csv.reader(io.StringIO(outcome.out))]
+    assert rows == [["note", "Age", "prediction"], ["unused", "20", "yes"], ["'=1", "70", "no"]]
+    assert "skipped the empty 2 lines (3, 4)" in outcome.err
+    kept = cli("predict", trained.folder, path, "--keep", "note", "--json").json["kept"]
+    assert kept == {"note": ["unused", "=1"]}
+    assert "no column 'id'" in cli("predict", trained.folder, path, "--keep", "id").refusal()
+
+
+def test_rows_are_read_with_the_options_of_training_or_as_they_are_now_written(cli, tmp_path):
+    rows = [(f"0{1 + n % 9}/02/2024", "кот" if n % 2 else "пёс", n % 2) for n in range(200)]
+    path = tmp_path / "rows.txt"
+    path.write_bytes("".join(f"{day}:{pet}:{y}\n" for day, pet, y in rows).encode("cp1251"))
+    options = {"encoding": "cp1251", "separator": ":", "date_order": "day-first"}
+    data = {"dataset": path, "target": "y", "columns": ["day", "pet", "y"], **options}
+    config = {"data": data, "privacy": {"epsilon": 8.0}}
+    run = fedpriv.run(config, QUICK, out=tmp_path / "run", workers=0).folder
+    expected = cli("predict", run, path, "--json").json
+    assert expected["predictions"] == [str(y) for *_, y in rows]
+
+    path.write_bytes("".join(f"{day}:{pet}\n" for day, pet, _ in rows).encode("cp1251"))
+    assert cli("predict", run, path, "--json").json == expected
+    path.write_text("pet,day\n" + "".join(f"{pet},{day}\n" for day, pet, _ in rows), "utf-8")
+    assert cli("predict", run, path, "--json").json == expected
+    path.write_text("".join(f"{pet};02/{day[:2]}/2024\n" for day, pet, _ in rows), "koi8-r")
+    flags = ("--encoding", "koi8-r", "--columns", "pet, day", "--table", "date_order=month-first")
+    assert cli("predict", run, path, *flags, "--json").json == expected
+    assert "did you mean 'sheet'" in cli("predict", run, path, "--table", "shet=1").refusal()
+
+
+def test_many_classes_are_written_in_parts(cli, tmp_path, monkeypatch):
+    rows = {"x": np.arange(600) / 600, "y": np.arange(600) % 150}
+    config = {"data": {"target": "y", "task": "classification"}, "privacy": {"epsilon": 8.0}}
+    run = fedpriv.run(config, QUICK, data=rows, out=tmp_path / "run", workers=0).folder
+    whole, path = fedpriv.load(run).predict_proba(rows), saved(tmp_path / "new.csv", rows)
+    monkeypatch.setattr("fedpriv.runs.predictor._VALUES_AT_ONCE", 10_000)
+    written = np.loadtxt(io.StringIO(cli("predict", run, path).out), delimiter=",", skiprows=1)
+    np.testing.assert_allclose(written[:, 1:], whole, atol=1e-8)
+    assert written[:, 0].tolist() == whole.argmax(axis=1).tolist()
+    monkeypatch.setattr("fedpriv.runs.predictions._MOST_JSON_VALUES", 10_000)
+    assert "pass --json's limit" in cli("predict", run, path, "--json").refusal()
+
+
+def test_a_date_is_predicted_as_a_date(cli, tmp_path):
+    days = np.arange(400)
+    rows = {"x": days, "y": np.datetime64("2024-01-01") + days}
+    settings = {"seed": 0, "privacy.mechanism": "none", "training.rounds": 60}
+    run = fedpriv.run({"data": {"target": "y"}}, settings, data=rows, out=tmp_path / "r", workers=0)
+    error = fedpriv.load(run.folder).predict(rows) - rows["y"]
+    assert np.abs(error).max() < np.timedelta64(10, "D")
+    output = cli("predict", run.folder, saved(tmp_path / "new.csv", {"x": [197]})).out
+    assert output.startswith("prediction\n2024-07-")

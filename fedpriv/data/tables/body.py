@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedpriv.data.tables.column import Column, Indices
-from fedpriv.data.tables.names import Names, name_key, tidy
+from fedpriv.data.tables.names import name_key, tidy
 from fedpriv.data.tables.numbers import Mask, as_mask, is_missing, is_number
 from fedpriv.data.tables.reading import Reading, operator_notice
 from fedpriv.data.tables.table import Table
@@ -85,12 +85,9 @@ def _holds_units(body: Body, rows: Indices, reading: Reading) -> bool:
         below = [body.row(index) for index in rows[1 : _ROWS_TO_CONSULT + 1]]
         columns = ([r[place] for r in below if not is_missing(r[place])] for place in words)
         return sum(bool(cells) and all(map(is_number, cells)) for cells in columns) >= 2
-    # A row with an id or a category is somebody's, whatever its other cells hold.
-    names = Names(body.names)
-    used = {place for known in reading.expected for name in known for place in names.find(name)}
+    # A row with anything in another column is somebody's, whatever its numbers look like.
     numbers = set(map(name_key, reading.numbers or ()))
-    numeric = {place for place in used if name_key(body.names[place]) in numbers}
-    return bool(words & numeric) and not words & (used - numeric)
+    return bool(words) and all(name_key(body.names[place]) in numbers for place in words)
 
 
 def _holds_totals(body: Body, rows: Indices, reading: Reading) -> bool:

@@ -14,15 +14,17 @@ from fedpriv.data.tables.reading import operator_notice
 from fedpriv.data.tables.table import Table
 
 MISSING, UNKNOWN = -1, -2
+_FULL_STOP = re.compile(r"(?<=[^\W\d])\.$")
 _SIGNS = re.compile("[-+−–]{1,3}")
 
 
 def _key_function(table: Table) -> Callable[[str], str]:
-    """What two spellings of one category share: `North` is `north`, and `3.0` is `3`."""
+    """What two spellings of one category share: `North` is `north.`, and `3.0` is `3`."""
     first_edition = table.reading.first_edition
 
     def key(text: str) -> str:
-        text = text if first_edition else unicodedata.normalize("NFKC", text)
+        if not first_edition:
+            text = _FULL_STOP.sub("", unicodedata.normalize("NFKC", text))
         return re.sub(r"^([-+]?\d+)[.,]0{1,2}$", r"\1", text).casefold()
 
     return key
@@ -99,7 +101,7 @@ def _report_merges(name: str, merged: list[list[str]]) -> None:
     if merged:
         groups = "; ".join(listed(own, 4) for own in sorted(merged)[:5])
         operator_notice(
-            f"in {quoted(name)}, spellings that differ only in case count as one category: {groups}"
-            f"{'; …' if len(merged) > 5 else ''}. To keep them apart, list each under [categories] "
-            "in a bounds file"
+            f"in {quoted(name)}, spellings that differ only in case or a full stop count as one "
+            f"category: {groups}{'; …' if len(merged) > 5 else ''}. To keep them apart, list each "
+            "under [categories] in a bounds file"
         )

@@ -20,7 +20,7 @@ from fedpriv.data.tables.header import (
     used_width,
 )
 from fedpriv.data.tables.names import tidy
-from fedpriv.data.tables.numbers import as_mask
+from fedpriv.data.tables.numbers import Mask, as_mask
 from fedpriv.data.tables.reading import Reading, operator_notice
 from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError
@@ -39,6 +39,8 @@ _GUESSED_QUOTES = (
 def read_delimited(source: str, text: str, reading: Reading) -> Table:
     limits.check_shape(source, text.count("\n"), 1)
     lines = pc.split_pattern(pa.array([text], TEXT), "\n").flatten()
+    longest = pc.max(pc.binary_length(lines)).as_py()
+    limits.check_memory(source, 10 * longest)  # as a list of Python's strings
     header = _header(source, lines, reading)
     limits.check_shape(source, len(lines) - header.end - 1, len(header.cells))
     splitter = _Splitter(source, lines, header, reading)
@@ -122,8 +124,9 @@ class _Splitter:
         lines, first = self.lines, self.header.end
         blank = as_mask(pc.equal(pc.utf8_trim(lines, f" \t\u00a0{self.separator}"), ""))
         plain = pc.count_substring(lines, self.separator).to_numpy() == self.width - 1
-        if self.reading.options.quotes is not False:
-            plain &= ~as_mask(pc.match_substring(lines, '"'))
+        quoting = self.reading.options.quotes is not False
+        if quoting and (quoted := plain & as_mask(pc.match_substring(lines, '"'))).any():
+            plain[quoted] = self._quotes_are_idle(lines.filter(pa.array(quoted)))
         free = np.arange(len(lines)) >= first  # below the header, and inside no quoted cell
 
         others, chunks, pending = [], [], []
@@ -141,16 +144,20 @@ class _Splitter:
             elif end == start + 1 and len(cells) == 1 and len(notes) < _LINES_OF_NOTES:
                 notes.append(start)
             else:
-                raise self._ragged(*((notes[0], 1) if notes else (start, len(cells))))
+                raise self._ragged(
+                    *((notes[0], 1) if len(cells) == 1 and notes else (start, len(cells)))
+                )
             if len(pending) >= _CELLS_PER_CHUNK:  # Python's strings take ten times the memory
                 chunks.append(pa.array(pending, TEXT))
                 pending = []
         plain &= free & ~blank
         chunks += [pa.array(pending, TEXT)]
-        chunks += [pc.split_pattern(lines.filter(pa.array(plain)), self.separator).flatten()]
+        unquoted = lines.filter(pa.array(plain))
+        unquoted = pc.replace_substring(unquoted, '"', "") if quoting else unquoted
+        chunks += [pc.split_pattern(unquoted, self.separator).flatten()]
         found: Indices = np.concatenate([np.array(others, np.int64), np.flatnonzero(plain)])
         last = int(found.max(initial=-1))
-        self._check_notes(notes, last)
+        self._check_notes(notes, int(found.min(initial=len(lines))), last)
 
         order, cells = np.argsort(found), pc.utf8_trim_whitespace(pa.concat_arrays(chunks))
         # Line ends after the last row are no rows; lines of bare separators may be meant as some.
@@ -159,12 +166,24 @@ class _Splitter:
         names = list(map(tidy, self.header.names))
         return Body(names, cells, order * self.width, found[order] + 1), empty.tolist()
 
-    def _check_notes(self, notes: list[int], last_row: int) -> None:
-        if notes and (notes[0] < last_row or self.reading.options.columns):
-            raise self._ragged(notes[0], 1)
-        if notes:
+    def _quotes_are_idle(self, lines: pa.Array) -> Mask:
+        """Whether each line's quotes are all around whole cells that hold no separator."""
+        separator = rf"\x{{{ord(self.separator):x}}}"
+        cell = f'(?:"[^"{separator}]*"|[^"{separator}]*)'
+        return as_mask(pc.match_substring_regex(lines, f"^{cell}(?:{separator}{cell})*$"))
+
+    def _check_notes(self, notes: list[int], first_row: int, last_row: int) -> None:
+        """Lines of one cell may follow the rows or, where there is no header, come before them."""
+        above = [
+            line for line in notes if line < first_row and self.header.start == self.header.end
+        ]
+        if above:
+            operator_notice(f"{self.source}: skipped the text above line {first_row + 1}")
+        if below := notes[len(above) :]:
+            if below[0] < last_row:
+                raise self._ragged(below[0], 1)
             operator_notice(
-                f"{self.source}: skipped the text below the table, from line {notes[0] + 1}"
+                f"{self.source}: skipped the text below the table, from line {below[0] + 1}"
             )
 
     def _plain_cells(self, index: int) -> list[str]:
@@ -175,10 +194,13 @@ class _Splitter:
 
     def _cells(self, start: int) -> tuple[list[str], int]:
         """A record's cells, and the line after it."""
-        quotes, plain = self.reading.options.quotes, (self._plain_cells(start), start + 1)
+        quotes = self.reading.options.quotes
+        record = None if quotes is False else _record(self.lines, start, self.separator)
+        if record and record[1] == start + 1 and len(record[0]) == self.width:
+            return record
+        plain = self._plain_cells(start), start + 1
         if quotes is False or not any('"' in cell for cell in plain[0]):
             return plain
-        record = _record(self.lines, start, self.separator)
         may_be_plain = quotes is None and self._is_a_plain_row(start)
         prefer_plain = may_be_plain and self.separator in _OFTEN_UNQUOTED
         if record is None or not _fits(record[0], self.width, self.needed):

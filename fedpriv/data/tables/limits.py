@@ -20,6 +20,7 @@ MAX_WIDE_VALUES = 100_000_000
 # What reading, encoding and dividing a table take at their peak.
 _BYTES_A_CELL = 45
 _BYTES_A_ROW = 100
+_TOO_LITTLE_TO_CHECK = 1_000_000
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _OWN_PAGES = Path("/proc/self/statm")
 
@@ -43,7 +44,7 @@ def check_shape(source: object, rows: int, columns: int) -> None:
 
 
 def check_memory(source: object, needed: int) -> None:
-    if needed > (left := _memory_left()):
+    if needed > _TOO_LITTLE_TO_CHECK and needed > (left := _memory_left()):
         raise InputError(
             f"{source} is too large: it needs about {needed / 1e9:.1f} GB of memory, and this "
             f"process has {max(left, 0) / 1e9:.1f} GB left. Use fewer rows or columns"
@@ -51,13 +52,14 @@ def check_memory(source: object, needed: int) -> None:
 
 
 def _memory_left() -> int:
-    """Under the machine's memory, a container's limit and `ulimit -v`, whichever is tightest."""
+    """Under the machine's memory, a container's limit and `ulimit`, whichever is tightest."""
     page = os.sysconf("SC_PAGE_SIZE")
-    pages = _OWN_PAGES.read_text().split() if _OWN_PAGES.exists() else ["0", "0"]
-    mapped, resident = (page * int(count) for count in pages[:2])
+    pages = _OWN_PAGES.read_text().split() if _OWN_PAGES.exists() else ["0"] * 6
+    mapped, resident, data = (page * int(pages[place]) for place in (0, 1, 5))
     left = [page * os.sysconf("SC_PHYS_PAGES") - resident]
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
         left.append(int(limit) - resident)
-    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        left.append(addresses - mapped)
+    for kind, used in ((resource.RLIMIT_AS, mapped), (resource.RLIMIT_DATA, data)):
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            left.append(most - used)
     return min(left)

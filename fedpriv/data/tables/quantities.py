@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from fedpriv.data.tables.dates import is_dotted, read_date
 from fedpriv.data.tables.names import quoted
 from fedpriv.data.tables.numbers import Floats, Readings, as_mask
-from fedpriv.data.tables.reading import operator_notice
 from fedpriv.data.tables.table import Table, mostly
 from fedpriv.errors import InputError
 
@@ -19,6 +18,8 @@ Ranges = Mapping[str, tuple[float, float]]
 DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
 # To make a column a thousand times larger, at least one cell in this many must speak for it.
 _QUORUM = 10
+# A spreadsheet's date loses its format now and then, and shows as a count of days.
+_SERIAL_OF_1970 = 25_569
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +86,7 @@ class Quantities:
         doubtful = grouped | (against & ((points != commas) | (self._leaning == 0)))
         if doubtful.any():
             row = int(doubtful.argmax())
-            operator_notice(
+            self.table.tell_once(
                 f"{self._doubt(name, row, readings)}, and was read with a decimal "
                 f"{'point' if by_point[row] else 'comma'}. To be sure, {self._declare_mark}"
             )
@@ -120,7 +121,7 @@ class Quantities:
             raise InputError(
                 f"{doubt}, and the other numbers do not say which. To say it, {self._declare_mark}"
             )
-        operator_notice(
+        self.table.tell_once(
             f"{doubt}; it was read as {readings.values(mark)[row]:g}. To be sure, "
             f"{self._declare_mark}"
         )
@@ -128,6 +129,9 @@ class Quantities:
 
     def _days(self, name: str) -> Floats:
         day_first, month_first = _both_orders(self.table, name)
+        serials = self.table.readings(self.table.column(name)).values(self._usual_mark)
+        is_serial = (serials >= 10_000) & (serials < 100_000)  # from 1927 to 2173
+        day_first[is_serial] = month_first[is_serial] = serials[is_serial] - _SERIAL_OF_1970
         reading = self.table.reading
         order = reading.options.date_order or (None if reading.on_node else self.dates[name])
         if order is not None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,7 @@ from fedpriv.data.tables.table import Table, numbered_table
 from fedpriv.errors import InputError
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*\{)')
+_ASIDE = re.compile(r"^(```|//).*", re.MULTILINE)  # a Markdown fence, or a comment
 _SCALARS = (str, int, float, type(None))
 
 
@@ -88,14 +90,14 @@ def table_of_records(source: str, records: Sequence[Mapping[Any, Any]], reading:
 
 
 def _column_names(keys: list[str], expected: list[str], spellings: dict[str, str]) -> list[str]:
-    """Other keys take the first spelling seen, unless the record has two that are nearly alike."""
-    index = Names(keys)
-    names = [
-        spellings.setdefault(name_key(key), key)
-        if len(index.find(name_key(key) + " ")) == 1
-        else key
-        for key in keys
-    ]
+    """A column for each key, under the first spelling seen. The empty name drops a key.
+
+    Keys that are nearly alike stay apart, but only the best of them takes an expected name.
+    """
+    index, alike = Names(keys), Counter(map(name_key, keys))
+    names = [spellings.setdefault(name_key(k), k) if alike[name_key(k)] == 1 else k for k in keys]
+    wanted = set(expected)
+    names = ["" if tidy(name) in wanted else name for name in names]
     for name in expected:
         for place in index.find(name)[:1]:
             names[place] = name
@@ -105,6 +107,7 @@ def _column_names(keys: list[str], expected: list[str], spellings: dict[str, str
 def read_json(source: str, text: str, reading: Reading) -> Table:
     """One record a line, a list of records, a list for each name, or LEAF's users."""
     limits.check_memory(source, 10 * len(text))
+    text = _ASIDE.sub("", text)
     first, _, rest = text.strip().partition("\n")
     is_lines = bool(rest) and first.startswith("{") and first.rstrip().endswith("}")
     if is_lines:
@@ -131,6 +134,8 @@ def _parse(source: str, text: str, line: int | None) -> Any:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", "a value is too long or too deep")
+        if text[: getattr(error, "pos", 0)].rstrip().endswith(","):
+            cause += " after a comma"
         place = line or getattr(error, "lineno", 1)
         raise InputError(f"{source}, line {place} is not valid JSON: {cause}. Mend it") from None
 

@@ -11,7 +11,7 @@ from fedpriv.data.tables import limits
 from fedpriv.data.tables.column import Column, Indices, constant_column, joined
 from fedpriv.data.tables.names import Names, listed, name_key, quoted, tidy
 from fedpriv.data.tables.numbers import Mask, Readings
-from fedpriv.data.tables.reading import Reading
+from fedpriv.data.tables.reading import Reading, operator_notice
 from fedpriv.errors import InputError, nearest
 
 
@@ -44,6 +44,16 @@ class Table:
         """A cell and its place, for messages. A node's log gets the place alone."""
         cell = "the cell" if self.reading.on_node else quoted(self.column(name).cell(row))
         return f"{self.where(row)}: {cell} in column {quoted(name)}"
+
+    @cached_property
+    def _told(self) -> set[str]:
+        return set()
+
+    def tell_once(self, text: str) -> None:
+        """A notice about a column that may be read twice: for its bounds, then for its values."""
+        if text not in self._told:
+            self._told.add(text)
+            operator_notice(text)
 
     @cached_property
     def _names(self) -> Names:
