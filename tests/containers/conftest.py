@@ -149,7 +149,7 @@ class Stack:
     def remove(self):
         """The logs are printed first, so that pytest shows them beside a failure."""
         for service in docker.containers(self.deployment):
-            print(f"--- {service}", *self.log(service).splitlines()[-25:], sep="\n")
+            print(f"--- {service}", *self.log(service).splitlines()[-15:], sep="\n")
         docker.compose(self.deployment, "down", "--remove-orphans", "--timeout=0")
 
 

@@ -33,7 +33,7 @@ from fedpriv.deploy.layout import ALIVE, NOT_ADMITTED
 T = TypeVar("T")
 
 _HEARTBEAT_SECONDS = 4.0
-_RETRY_SECONDS = 1.0
+_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 30.0
 _TRIES = 5
 # How long a part that the server has announced may take to appear.
 _PART_SECONDS = 60.0
@@ -49,19 +49,20 @@ class SuperNode:
 
     def serve(self, answer: Callable[[Message], Message]) -> None:
         """Answer messages for ever, through any failure of the link."""
-        trouble, active = "", time.monotonic()
+        trouble, failures, active = "", 0, time.monotonic()
         with self._heartbeats():
             while True:
                 try:
                     self._node = self._node or self._sign_in()
                     if self._serve_next(self._node, answer):
                         active = time.monotonic()
-                    trouble = ""
+                    trouble, failures = "", 0
                     pause(active)
                 except httpx.HTTPError as error:
                     if trouble != (trouble := self._explain(error)):
                         logs.note(trouble)
-                    time.sleep(_RETRY_SECONDS)
+                    failures += 1
+                    time.sleep(min(_RETRY_SECONDS + failures / 20, _LONGEST_RETRY_SECONDS))
 
     def _sign_in(self) -> Node:
         # The SuperLink shuts a killed node out for two of these intervals.
