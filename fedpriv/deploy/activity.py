@@ -24,9 +24,9 @@ class Contact(BaseModel):
     def answered(self) -> None:
         self.last_answered, self.refusing = now(), False
 
-    def refused(self, reason: str) -> bool:
+    def refused(self, reason: str | None) -> bool:
         """Returns whether this is news."""
-        reason = printable(reason, 300)
+        reason = printable(reason or "", 300)
         news = not self.refusing or reason != self.refusal
         self.last_refused, self.refusal, self.refusing = now(), reason, True
         return news

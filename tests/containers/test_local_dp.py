@@ -155,6 +155,15 @@ def test_plain_and_oversized_requests_stop_at_the_proxy(stack):
     assert post(connect(stack), path, length=3 * 2**20) == 413
 
 
+def test_the_proxy_writes_no_upload_to_a_file(stack):
+    connection = connect(stack)
+    headers = {"Content-Type": "application/protobuf"}
+    connection.request("POST", "/v1/fleet/push-object", bytes(3 * 2**19), headers)
+    assert connection.getresponse().status in (400, 401)  # the SuperLink has read it
+    connection.close()
+    assert "temporary file" not in stack.log("proxy")
+
+
 def test_a_node_cannot_reach_the_control_api(stack):
     def status(service, address, path):
         curl = ["curl", "-s", "-o/dev/null", "-w%{http_code}", "-m10", "--path-as-is", "-k"]

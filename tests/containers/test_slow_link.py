@@ -45,6 +45,6 @@ def test_a_large_reply_arrives_though_it_outlasts_every_time_out(deploy, tmp_pat
     summary = stack.json("up", "--override", tmp_path / "free.yml")
     assert summary["reports"] == 4 and summary["uplink_bytes"] > 20e6
     assert 90 < summary["training_seconds"] < time.monotonic() - began
-    assert "asked again" not in stack.log("server")
+    assert "asked again" not in stack.log("server") and "temporary file" not in stack.log("proxy")
     sizes = [int(size) for size in re.findall(r"push-object 200 in=(\d+)", stack.log("proxy"))]
     assert max(sizes) < 2**20 and sum(sizes) < 21e6

@@ -156,10 +156,13 @@ def serve(monkeypatch):
     """A function that runs a deployment's server to its end, with its own and `owners`' nodes."""
     monkeypatch.setattr(fleet, "_POLL_SECONDS", 0.001)
 
-    def run(deployment, out=None, owners=(), **behaviour):
+    def run(deployment, out=None, owners=(), page=False, **behaviour):
         link = LocalLink([Deployment.read(deployment.path), *owners], **behaviour)
         monkeypatch.setattr(server, "Link", lambda *_: link)
-        server.serve(deployment.server, out or deployment.run, "unused")
+        with monkeypatch.context() as patch:
+            if not page:  # its plots take longer than the run
+                patch.setattr("fedpriv.reports.publish.report_page", lambda *_: "")
+            server.serve(deployment.server, out or deployment.run, "unused")
         return RunFolder(out or deployment.run).read_summary()
 
     return run

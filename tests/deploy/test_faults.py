@@ -67,7 +67,7 @@ def test_a_run_whose_replies_are_of_no_use_fails_and_spends_no_more(init, serve)
     assert charged(deployment) == 100
 
 
-def test_a_node_that_never_comes_is_reported_as_absent(cli, init, serve, notices):
+def test_a_node_that_never_comes_is_reported_as_absent(cli, init, serve):
     deployment = init(QUICK)
     with pytest.raises(KeyboardInterrupt):
         serve(deployment, online=lambda _: "ab", kill_in=3)
@@ -76,7 +76,7 @@ def test_a_node_that_never_comes_is_reported_as_absent(cli, init, serve, notices
     assert status["fleet"]["a"]["last_answered"] and not status["fleet"]["c"]["last_answered"]
     summary = serve(deployment, online=lambda _: "ab")
     assert (summary["absent_nodes"], summary["missing_nodes"]) == (4, ["c"])
-    assert "without a single answer from c" in notices()
+    assert "without a single answer from c" in summary["privacy"]["caveats"][-1]
     assert status_of(cli, deployment)[1]["warnings"] == ["node c took no part in the run"]
 
 

@@ -21,7 +21,7 @@ def test_a_second_study_needs_no_file_edited_and_adds_to_the_ledger(
 ):
     deployment = operator()
     owner = enrol(deployment, "north", range(120))
-    first = serve(deployment, owners=[owner])
+    first = serve(deployment, owners=[owner], page=True)
     assert (first["reports"], first["accuracy"]) == (120, None)
     moved = cli("deploy", "next", deployment.path, tmp_path / "study.toml", *CENTRAL, "--json").json
     assert RunFolder(deployment.path / "studies/1-study/run").read_summary() == first
@@ -96,6 +96,9 @@ def test_a_node_notices_a_ledger_that_it_has_not_adopted(cli, init, serve, tmp_p
     behind = cli("deploy", "ledger", deployment.path, "a", "--adopt", tmp_path / "early.sqlite")
     assert "lacks spends of 134 clients" in behind.refusal()
 
+    shutil.copytree(deployment.node("b").state, node.state, dirs_exist_ok=True)
+    with pytest.raises(LedgerError, match="not the ledger that this node has adopted"):
+        build_app(node)
     node.ledger.unlink()
     Ledger.create(node.ledger)
     with pytest.raises(LedgerError, match="not the ledger that this node has adopted"):

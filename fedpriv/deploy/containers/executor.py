@@ -2,7 +2,7 @@
 
 import time
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
@@ -32,4 +32,5 @@ def answer(app: ClientApp, message: Message) -> Message:
 
 def setting(message: Message, key: str) -> object:
     """A value of the request's config record, which older nodes never read."""
-    return message.content.get("config", {}).get(key)
+    config = message.content.get("config")
+    return config.get(key) if isinstance(config, ConfigRecord) else None

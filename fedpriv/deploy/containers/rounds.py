@@ -15,6 +15,7 @@ from fedpriv.errors import FedprivError, InputError, notice
 from fedpriv.learning.weights import set_weights
 from fedpriv.noise.samplers import Sampler
 from fedpriv.server.session import Session
+from fedpriv.wire import Record
 
 # A few clients may just have no budget left. Once so many were refused, nobody is likely to have.
 _REFUSED_TO_GIVE_UP = 100
@@ -38,7 +39,7 @@ class Rounds:
         self._session = session
         self._seats = seats
         self._needs_all = session.plan.privacy.server(session.key).lacks(None)
-        self._settings = {parcels.TAKES_PARTS: True, census.TITLE: title}
+        self._settings: Record = {parcels.TAKES_PARTS: True, census.TITLE: title}
         self._asked: dict[str, int] = {}  # this round's nodes, and how many clients of each
         self._refused = 0
 
@@ -81,7 +82,9 @@ class Rounds:
         replies = self._from_all(requests) if self._needs_all else self._from_any(requests)
         answered = [name for name, reply in replies.items() if reply.has_content()]
         activity = self._fleet.journal.activity
-        activity.took_part = sorted({*activity.took_part, *answered})
+        if newcomers := set(answered) - set(activity.took_part):
+            activity.took_part += sorted(newcomers)
+            self._fleet.journal.save()
         if replies and not answered:
             self._note_refusal(list(replies))
         return list(replies.values())

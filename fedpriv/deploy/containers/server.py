@@ -1,6 +1,7 @@
 """The deployed server app: it begins or resumes the run in its folder, and exits at its end."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -56,10 +57,12 @@ def _run(files: ServerFolder, folder: RunFolder, link: Link, journal: Journal) -
             journal.save()
         _train(session, Rounds(fleet, session, seats, Study.of(files).title), fleet, context)
         fleet.dismiss()
-    summary = finish(session, Pool())
     if missing := [name for name in fleet.expected if name not in journal.activity.took_part]:
-        notice(f"the run ended without a single answer from {', '.join(missing)}")
-    folder.write_summary(summary | {"missing_nodes": missing})
+        caveat = f"The run ended without a single answer from {', '.join(missing)}."
+        notice(caveat)
+        task = replace(session.task, caveats=(*session.task.caveats, caveat))
+        session = replace(session, task=task)
+    folder.write_summary(finish(session, Pool()) | {"missing_nodes": missing})
 
 
 def _train(session: Session, rounds: Rounds, fleet: Fleet, context: Context) -> None:

@@ -22,7 +22,7 @@ from fedpriv.deploy.layout import AUTHORITY_FILE, ServerFolder
 
 _POLL_SECONDS = 1.0
 # No event log is set up, yet these would wrap every request.
-_IDLE_LAYERS = (ControlEventLogMiddleware, FleetEventLogMiddleware)
+_IDLE_LAYERS: tuple[object, ...] = (ControlEventLogMiddleware, FleetEventLogMiddleware)
 
 
 def run(folder: Path, host: str, port: int) -> None:

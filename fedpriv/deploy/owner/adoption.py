@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from fedpriv.clients.ledger import Ledger, LedgerError, history
+from fedpriv.deploy import keys
 from fedpriv.deploy.layout import Document, NodeFolder
 from fedpriv.errors import FedprivError, InputError, notice
 from fedpriv.files import write_failure
@@ -12,6 +13,7 @@ from fedpriv.locks import held
 
 class Adoption(Document):
     ledger: str  # its id
+    node: str  # the fingerprint of the node's key, since a whole state folder may be copied
     migrated: bool  # it began under fedpriv 0.1.0, whose ledgers have no id
 
 
@@ -28,7 +30,8 @@ def check_adopted(node: NodeFolder) -> Ledger:
     if own is None:
         welcome = found.migrated
     else:  # a file without an id, after the node's own has got one, is a copy from before that
-        welcome = found.id == own.ledger or (found.id is None and not own.migrated)
+        same = (found.id, _fingerprint(node)) == (own.ledger, own.node)
+        welcome = same or (found.id is None and not own.migrated)
     if not welcome:
         raise LedgerError(
             f"{node.ledger} is not the ledger that this node has adopted, so nothing is sent. Put "
@@ -111,4 +114,8 @@ def _record(node: NodeFolder) -> None:
     ledger.upgrade()
     found = ledger.identity()
     assert found.id is not None
-    Adoption(ledger=found.id, migrated=found.migrated).write(node.adoption)
+    Adoption(ledger=found.id, node=_fingerprint(node), migrated=found.migrated).write(node.adoption)
+
+
+def _fingerprint(node: NodeFolder) -> str:
+    return keys.fingerprint(keys.public_text(node).encode())

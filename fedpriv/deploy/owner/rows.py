@@ -1,5 +1,7 @@
 """The check of an owner's data file, before any budget is spent on it."""
 
+import numpy as np
+
 from fedpriv.clients.policy import Policy
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Schema, has_label
@@ -16,7 +18,7 @@ def usable_clients(
     labelled = has_label(data.examples.targets)
     if not labelled.any():
         lack = f"a usable target in {schema.target!r}"
-    elif not data.examples.inputs.reshape(len(labelled), -1).any(axis=1)[labelled].any():
+    elif not np.any(labelled & data.examples.inputs.reshape(len(labelled), -1).any(axis=1)):
         lack = "both a target and a usable input"
     else:
         return data, ids
