@@ -29,12 +29,22 @@ class Measurement:
 
 
 def measure(
-    runner: str, task: dict, *, environments: list[dict] | None = None, memory: bool = False
+    runner: str,
+    task: dict,
+    *,
+    environments: list[dict] | None = None,
+    memory: bool = False,
+    checkout: Path | None = None,
 ) -> Measurement:
-    """Run `runners/RUNNER.py`, once for each environment at the same time. The first reports."""
+    """Run `runners/RUNNER.py`, once for each environment at the same time. The first reports.
+
+    With `checkout`, the runner and fedpriv are both those of that folder.
+    """
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
-        command = [sys.executable, RUNNERS / f"{runner}.py", json.dumps(task)]
+        runners = checkout / "benchmarks/runners" if checkout else RUNNERS
+        command = [sys.executable, runners / f"{runner}.py", json.dumps(task)]
         base = os.environ | offline.SILENT | ONE_THREAD
+        base |= {"PYTHONPATH": str(checkout)} if checkout else {}
         launched = time.time()
         processes = [
             subprocess.Popen(command, cwd=scratch, env=base | extra, stdout=log, stderr=log)

@@ -1,5 +1,6 @@
 """The way in to a simulation. It imports nothing heavy, so that Ray can start beside torch."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from fedpriv.config import Config
@@ -27,6 +28,9 @@ def launch(
     with head_start(0 if needless else workers, ray_address, WORKER_IMPORTS):
         from fedpriv.server.simulation import simulate
 
+        if not folder.summary_file.exists():
+            # For the report. At the end, the other cores would wait for it.
+            importlib.import_module("matplotlib.figure")
         return simulate(
             config, folder.path, workers=workers, ray_address=ray_address, resume=resume, **options
         )
