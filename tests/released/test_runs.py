@@ -8,6 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import fedpriv
+from fedpriv.noise.streams import NoiseStream
+from fedpriv.server import app
 from fedpriv.wire import Request
 
 EXPECTED = Path(__file__).parent / "0.1.0/expected"
@@ -114,3 +116,27 @@ def test_a_sweep_opens_and_grows(released, cli):
     grown = cli(*resume, "--grid", "training.learning_rate=0.3,1,2", "--json").json
     assert [cell["status"] for cell in grown["cells"]] == ["finished"] * 3
     assert before.items() < contents(folder / "cells").items()
+
+
+@pytest.mark.parametrize("name", ["central-unfinished", "bsr-unfinished", "blt-unfinished"])
+def test_a_central_run_keeps_the_noise_that_it_drew_through_any_number_of_resumes(
+    released, monkeypatch, name
+):
+    folder, streams, draw = released / "runs" / name, [], NoiseStream.draw
+
+    def once(stream, round):
+        streams.append(stream)
+        if len(streams) % 2 == 0:
+            raise KeyboardInterrupt
+        return draw(stream, round)
+
+    monkeypatch.setattr(NoiseStream, "draw", once)
+    monkeypatch.setattr(app, "_SEEDED_COMMIT_SECONDS", 0)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            fedpriv.run(out=folder, resume=True, workers=0)
+    drawn = load_file(EXPECTED / f"{name}.safetensors")["noise"]
+    for stream in streams[::2]:
+        past = np.array([draw(stream, round) for round in range(1, STOPPED_AFTER + 2)])
+        np.testing.assert_allclose(past[:-1], drawn, rtol=1e-6, atol=1e-6)
+        assert (past[-1] != past[-1].astype(np.float32)).all()

@@ -105,7 +105,7 @@ class OwnSchedule(Sampler):
 
 
 def own_schedule(name: str, clients: int, clients_per_round: Fraction, rounds: int) -> OwnSchedule:
-    make, size = plugins.load(name), max(1, round(clients_per_round))
+    make, size = plugins.load(name), max(1, int(clients_per_round))
     if not hasattr(make, "cohort"):
         raise InputError(f"{name} needs a method cohort(round, clients, clients_per_round)")
     too_many = InputError(
