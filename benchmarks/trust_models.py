@@ -18,7 +18,7 @@ import fedpriv
 from fedpriv.cli.common import print_table
 
 SEEDS = (0, 1, 2)
-LOCAL = {"privacy.trust": "local", "privacy.delta": None, "training.learning_rate": 0.2}
+LOCAL = {"privacy.trust": "local", "privacy.delta": None, "training.learning_rate": 0.06}
 CENTRAL = {"privacy.trust": "central", "privacy.honest_nodes": None}
 SECURE_SUM = {"privacy.honest_nodes": 3}
 ARMS = {
