@@ -7,15 +7,16 @@ ledger that is missing or damaged is an error, never a fresh start.
 import json
 import secrets
 import sqlite3
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpriv.clients.budget import Account, Adjacency, Budget, Reservation, charged, paid
+from fedpriv.clients.budget import Account, Adjacency, Budget, Reservation
 from fedpriv.clients.ledger import runs, tables
+from fedpriv.clients.ledger.charging import Charging
 from fedpriv.clients.ledger.file import LedgerError, LedgerFile
 from fedpriv.clients.ledger.runs import Run
 from fedpriv.errors import Refusal
@@ -46,46 +47,6 @@ class Usage:
     most: Budget
 
 
-@dataclass(frozen=True)
-class _Charge:
-    cost: Budget
-    cap: Budget
-    reservation: Reservation | None
-    study: str
-    trust: str
-    reports: bool  # False for paying before any report
-    everyone: bool = False  # one client over the cap refuses all
-
-    def after(self, account: Account) -> Account:
-        return (charged if self.reports else paid)(account, self.cost, self.cap, self.reservation)
-
-    def affordable(self, accounts: Mapping[str, Account]) -> list[str]:
-        """The clients that stay within the cap. If none does, the least refusal is raised."""
-        refusals = {}
-        for account in set(accounts.values()):
-            try:
-                self.after(account)
-            except Refusal as refusal:
-                refusals[account] = refusal
-        able = [key for key, account in accounts.items() if account not in refusals]
-        if refusals and (self.everyone or not able):
-            raise refusals[min(refusals)]
-        return able
-
-    def write(self, database: sqlite3.Connection, before: Mapping[str, Account]) -> list[Account]:
-        after = {old: self.after(old) for old in set(before.values())}
-        tables.write_accounts(database, before, after)
-        price = (self.cost.epsilon, self.cost.delta)
-        due = {
-            old: (0.0, 0.0) if self.reports and old.covers(self.reservation) else price
-            for old in after
-        }
-        study = tables.study_number(database, self.study, self.trust, self.cost.adjacency)
-        spends = ((key, *due[old], self.reports) for key, old in before.items())
-        tables.write_spends(database, study, spends)
-        return list(after.values())
-
-
 class Ledger(LedgerFile):
     """A SQLite file that threads and processes may share. Get one from `open` or `create`.
 
@@ -111,7 +72,7 @@ class Ledger(LedgerFile):
         `name` identifies the request, such as by run and round, and `fingerprint` its content.
         A repeat gets the stored report for free, and other content under that name a refusal.
         """
-        charge = _Charge(cost, cap, reservation, study, trust, reports=True, everyone=True)
+        charge = Charging(cost, cap, reservation, study, trust, reports=True, everyone=True)
         return self._record(name, fingerprint, _keys(clients), lambda _: produce(), charge).payload
 
     def release_some(
@@ -128,7 +89,7 @@ class Ledger(LedgerFile):
         trust: str = "",
     ) -> Released:
         """As `release`, for those with budget left. `produce` gets their places in `clients`."""
-        charge = _Charge(cost, cap, reservation, study, trust, reports=True)
+        charge = Charging(cost, cap, reservation, study, trust, reports=True)
         return self._record(name, fingerprint, _keys(clients), produce, charge)
 
     def reserve(
@@ -144,7 +105,7 @@ class Ledger(LedgerFile):
         trust: str = "",
     ) -> None:
         """Pay for a plan before any report, once, also for clients that it never picks."""
-        charge = _Charge(cost, cap, reservation, study, trust, reports=False)
+        charge = Charging(cost, cap, reservation, study, trust, reports=False)
         self._record(name, fingerprint, _keys(clients), lambda _: b"", charge)
 
     def _record(
@@ -153,7 +114,7 @@ class Ledger(LedgerFile):
         fingerprint: bytes,
         keys: list[str],
         produce: Callable[[Places], bytes],
-        charge: _Charge,
+        charge: Charging,
     ) -> Released:
         # The first pass refuses before any data is touched. The second sees a rival's spends.
         with self._writing(charge.cap.adjacency) as database:
@@ -199,7 +160,7 @@ class Ledger(LedgerFile):
             keys = _keys(clients)
             accounts = tables.read_accounts(database, keys)
             while True:  # fewer members may each cost more
-                charge = _Charge(price(len(accounts)), cap, None, study, trust, reports=False)
+                charge = Charging(price(len(accounts)), cap, None, study, trust, reports=False)
                 able = charge.affordable(accounts)
                 if len(able) == len(accounts):
                     break
@@ -239,7 +200,7 @@ class Ledger(LedgerFile):
         """How many of the clients could pay `cost` now. It charges nothing."""
         with self.reading() as database:
             accounts = tables.read_accounts(database, _keys(clients))
-        return len(_Charge(cost, cap, None, "", "", reports=False).affordable(accounts))
+        return len(Charging(cost, cap, None, "", "", reports=False).affordable(accounts))
 
     def end_runs(self) -> None:
         """Delete the secrets of every run that was joined. None of them is answered again."""

@@ -42,9 +42,8 @@ def init(
 ) -> None:
     """Write the server's files, its certificates and the Compose file."""
     from fedpriv.config import parse_overrides
-    from fedpriv.deploy.layout import new_manifest
     from fedpriv.deploy.operator.design import has_no_rows, read_source
-    from fedpriv.deploy.operator.setup import create
+    from fedpriv.deploy.operator.setup import create, new_manifest
 
     if no_nodes and nodes is not None:
         raise typer.BadParameter("give --nodes or --no-nodes, not both.")

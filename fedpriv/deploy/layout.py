@@ -285,23 +285,3 @@ def check_name(name: str) -> None:
         raise InputError(
             f"cannot name a node {name!r}: use up to 32 lower-case letters, digits and hyphens"
         )
-
-
-def new_manifest(names: list[str], server: str | None, listen: str) -> Manifest:
-    """From the options of `deploy init`."""
-    for name in names:
-        check_name(name)
-        if names.count(name) > 1:
-            raise InputError(f"--nodes names {name!r} twice. Give each node its own name")
-    given = Address.parse(server, "--server", PROXY_PORT) if server is not None else None
-    published = Address.parse(listen, "--listen", given.port if given else PROXY_PORT)
-    if published.host == "localhost":
-        published = Address("127.0.0.1", published.port)
-    if published.ip is None:
-        raise InputError(f"--listen takes an IP address such as 0.0.0.0, not the name {listen!r}")
-    if server is None and published.ip.is_unspecified:
-        raise InputError("with this --listen, the certificate needs this host's name: add --server")
-    reached = Address.parse(server, "--server", published.port) if server else published
-    if published.is_loopback and not reached.is_loopback:
-        notice(f"only this host can reach {published}. For nodes elsewhere, add --listen 0.0.0.0")
-    return Manifest(server=str(reached), listen=str(published), nodes=tuple(names))

@@ -130,6 +130,16 @@ def test_up_refuses_a_config_that_was_edited_after_its_run_began(cli, init, serv
     assert "training.learning_rate was 0.5" in refusal and "deploy next" in refusal
 
 
+def test_a_run_may_still_be_moved_away_by_hand(cli, init, serve, tmp_path):
+    deployment = init()
+    serve(deployment)
+    deployment.run.rename(tmp_path / "first")
+    edit(deployment.server.config, "learning_rate = 0.5", "learning_rate = 0.25")
+    cli("deploy", "allow", deployment.path, "--epsilon", 16)
+    assert serve(deployment)["reports"] == 400
+    assert status_of(cli, deployment)[1]["warnings"] == []
+
+
 def test_up_restarts_just_the_services_whose_files_have_changed(init, serve):
     def labels():
         write_compose_files(deployment)

@@ -34,6 +34,16 @@ def test_nothing_that_travels_is_secret(operator, enrol, tmp_path):
     assert all(word in readme for word in ("deploy join", "`x`, `answer`", "`who`", "1-study"))
 
 
+def test_join_takes_only_code_that_its_owner_can_read(cli, operator, write_table, tmp_path):
+    cli("deploy", "invite", operator().path, "north", "--out", tmp_path / "letter")
+    (tmp_path / "letter/code/__pycache__").mkdir(parents=True)
+    for name in ("net.py", "net.so", "__pycache__/net.cpython-311.pyc"):
+        (tmp_path / "letter/code" / name).touch()
+    rows = write_table(tmp_path / "rows.csv", range(9))
+    cli("deploy", "join", tmp_path / "letter", "--out", tmp_path / "own", "--data", rows)
+    assert [path.name for path in tmp_path.glob("own/nodes/north/code/**/*")] == ["net.py"]
+
+
 def test_init_takes_a_bounds_file_alone(cli, operator, tmp_path):
     command = ("deploy", "init", tmp_path / "bounds.toml", "--out", tmp_path / "bare")
     assert "--set data.target" in cli(*command).refusal()

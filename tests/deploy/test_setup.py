@@ -10,7 +10,7 @@ from fedpriv.clients.budget import Budget
 from fedpriv.clients.ledger import Ledger
 from fedpriv.clients.policy import read_policy
 from fedpriv.config import load_config
-from fedpriv.deploy.layout import Deployment, new_manifest
+from fedpriv.deploy.layout import Deployment
 from fedpriv.deploy.operator import setup
 from fedpriv.deploy.party_data import read_clients, read_schema
 from fedpriv.deploy.rendering import compose_text
@@ -80,7 +80,7 @@ def test_the_top_level_compose_file_is_the_default_deployment():
     ],
 )
 def test_ports_stay_on_loopback_unless_listen_says_otherwise(server, listen, expected):
-    manifest = new_manifest(["a"], server, listen)
+    manifest = setup.new_manifest(["a"], server, listen)
     assert (manifest.server, manifest.listen) == expected
 
 

@@ -64,7 +64,7 @@ def test_next_keeps_an_unfinished_study_unless_it_is_abandoned(cli, init, serve,
     assert "did you mean" in cli(*command, "--abandon", "--set=privacy.mechanism=ssqt").refusal()
     assert (deployment.run / "state/secrets.json").exists()
     outcome = cli(*command, "--abandon", "--set=model.name=mlp")
-    assert outcome.status == 0 and "must change in options, models" in outcome.err
+    assert outcome.status == 0 and "in options, models, the cap (to ε = 16," in outcome.err
     assert not list(deployment.path.rglob("secrets.json"))
     cli("deploy", "allow", deployment.path, "--epsilon", 16)
     assert serve(deployment)["reports"] == 400

@@ -15,7 +15,7 @@ from fedpriv.deploy.containers import census, executor, logs
 from fedpriv.deploy.containers.supernode import SuperNode
 from fedpriv.deploy.layout import PRIVATE_CAUSE, NodeFolder
 from fedpriv.deploy.owner.adoption import adopted_ledger
-from fedpriv.deploy.owner.rows import usable_clients
+from fedpriv.deploy.owner.rows import NothingToLearn, usable_clients
 from fedpriv.deploy.party_data import read_schema
 from fedpriv.deploy.roster import Roster
 from fedpriv.errors import InputError, Refusal
@@ -45,6 +45,8 @@ class _OwnersNode:
         try:
             with logs.kept_private(files.notes):
                 self._data, self._ids = usable_clients(files, public.schema, self._policy)
+        except NothingToLearn:
+            raise
         except Exception as error:
             raise _Unreadable(str(error)) from None
         self.clients, self.schema_digest = len(self._ids), public.digest

@@ -49,6 +49,8 @@ def serve(files: ServerFolder, out: Path, address: str) -> None:
 
 def _run(files: ServerFolder, folder: RunFolder, link: Link, journal: Journal) -> None:
     task = read_task(files)
+    if not folder.config_file.exists():  # the last run may have been moved away by hand
+        journal.activity.config, journal.activity.took_part = None, []
     with link.open_run(link.admit(files.node_keys)) as (grid, context):
         fleet = Fleet(link, grid, files, journal, task.config.training.round_timeout)
         session, seats = open_run(task, folder, fleet)

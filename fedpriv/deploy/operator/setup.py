@@ -9,13 +9,41 @@ from fedpriv.config import Config
 from fedpriv.deploy import party_data
 from fedpriv.deploy.address import Address
 from fedpriv.deploy.keys import Authority, read_certificates, write_node_key
-from fedpriv.deploy.layout import PROXY_PORT, Deployment, Manifest, new_folder, require_empty
+from fedpriv.deploy.layout import (
+    PROXY_PORT,
+    Deployment,
+    Manifest,
+    check_name,
+    new_folder,
+    require_empty,
+)
 from fedpriv.deploy.operator.design import Design, design
 from fedpriv.deploy.operator.members import register_local
 from fedpriv.deploy.owner.adoption import start_ledger
 from fedpriv.deploy.rendering import write_compose_files
 from fedpriv.deploy.study import Study
+from fedpriv.errors import InputError, notice
 from fedpriv.files import write_atomically
+
+
+def new_manifest(names: list[str], server: str | None, listen: str) -> Manifest:
+    """From the options of `deploy init`."""
+    for name in names:
+        check_name(name)
+        if names.count(name) > 1:
+            raise InputError(f"--nodes names {name!r} twice. Give each node its own name")
+    given = Address.parse(server, "--server", PROXY_PORT) if server is not None else None
+    published = Address.parse(listen, "--listen", given.port if given else PROXY_PORT)
+    if published.host == "localhost":
+        published = Address("127.0.0.1", published.port)
+    if published.ip is None:
+        raise InputError(f"--listen takes an IP address such as 0.0.0.0, not the name {listen!r}")
+    if server is None and published.ip.is_unspecified:
+        raise InputError("with this --listen, the certificate needs this host's name: add --server")
+    reached = Address.parse(server, "--server", published.port) if server else published
+    if published.is_loopback and not reached.is_loopback:
+        notice(f"only this host can reach {published}. For nodes elsewhere, add --listen 0.0.0.0")
+    return Manifest(server=str(reached), listen=str(published), nodes=tuple(names))
 
 
 def create(config: Config, name: str, out: Path, manifest: Manifest) -> Deployment:

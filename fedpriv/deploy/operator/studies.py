@@ -4,6 +4,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from fedpriv.clients.budget import Budget
+from fedpriv.clients.ledger import Ledger
 from fedpriv.clients.policy import read_policy
 from fedpriv.config import Config
 from fedpriv.deploy import docker
@@ -81,5 +83,17 @@ def _propose(node: NodeFolder, planned: Design) -> None:
     shutil.rmtree(node.code, ignore_errors=True)
     planned.write_shared(node)
     write_atomically(node.proposal, planned.policy_text())
-    if keys := lacking(read_policy(node.policy), read_policy(node.proposal)):
-        notice(f"{node.policy} must change in {', '.join(keys)}: see `fedpriv deploy allow`")
+    policy, proposal = read_policy(node.policy), read_policy(node.proposal)
+    keys, cap = list(lacking(policy, proposal)), policy.cap
+    spent, cost = (
+        Ledger.open(node.ledger).usage(cap.adjacency).most,
+        proposal.cap.under(cap.adjacency),
+    )
+    total = Budget(spent.epsilon + cost.epsilon, spent.delta + cost.delta, cap.adjacency)
+    if total.exceeds(cap):
+        keys.append(f"the cap (to ε = {total.epsilon:g}, δ = {total.delta:g})")
+    if keys:
+        notice(
+            f"for every client to take part, {node.policy} must change in {', '.join(keys)}. "
+            "See `fedpriv deploy allow`"
+        )

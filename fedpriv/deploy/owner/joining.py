@@ -65,8 +65,11 @@ def _stage(
         change_policy(node, {"encoding": encoding})
     for name in (offered.authority.name, offered.schema.name):
         shutil.copyfile(offered.path / name, node.path / name)
-    if offered.code.is_dir():
-        shutil.copytree(offered.code, node.code)
+    # Only source, which the owner can read: compiled files beside it would run in its place.
+    for source in offered.code.rglob("*.py"):
+        copy = node.code / source.relative_to(offered.code)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
     (shutil.copytree if data.is_dir() else shutil.copyfile)(data, node.data / data.name)
     try:
         usable_clients(node, read_schema(node.schema).schema, read_policy(node.policy))

@@ -10,6 +10,10 @@ from fedpriv.deploy.party_data import data_file, read_clients
 from fedpriv.errors import InputError
 
 
+class NothingToLearn(InputError):
+    """Its text quotes no cell, so it may go to a log."""
+
+
 def usable_clients(
     node: NodeFolder, schema: Schema, policy: Policy
 ) -> tuple[ClientData, list[str]]:
@@ -22,7 +26,7 @@ def usable_clients(
         lack = "both a target and a usable input"
     else:
         return data, ids
-    raise InputError(
+    raise NothingToLearn(
         f"no row of {data_file(node)} has {lack}, so its clients would spend their budgets for "
         "nothing. Check its values against schema.json"
     )

@@ -1,0 +1,49 @@
+"""One cost, applied to many clients' accounts."""
+
+import sqlite3
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fedpriv.clients.budget import Account, Budget, Reservation, charged, paid
+from fedpriv.clients.ledger import tables
+from fedpriv.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Charging:
+    cost: Budget
+    cap: Budget
+    reservation: Reservation | None
+    study: str
+    trust: str
+    reports: bool  # False for paying before any report
+    everyone: bool = False  # one client over the cap refuses all
+
+    def after(self, account: Account) -> Account:
+        return (charged if self.reports else paid)(account, self.cost, self.cap, self.reservation)
+
+    def affordable(self, accounts: Mapping[str, Account]) -> list[str]:
+        """The clients that stay within the cap. If none does, the least refusal is raised."""
+        refusals = {}
+        for account in set(accounts.values()):
+            try:
+                self.after(account)
+            except Refusal as refusal:
+                refusals[account] = refusal
+        able = [key for key, account in accounts.items() if account not in refusals]
+        if refusals and (self.everyone or not able):
+            raise refusals[min(refusals)]
+        return able
+
+    def write(self, database: sqlite3.Connection, before: Mapping[str, Account]) -> list[Account]:
+        after = {old: self.after(old) for old in set(before.values())}
+        tables.write_accounts(database, before, after)
+        price = (self.cost.epsilon, self.cost.delta)
+        due = {
+            old: (0.0, 0.0) if self.reports and old.covers(self.reservation) else price
+            for old in after
+        }
+        study = tables.study_number(database, self.study, self.trust, self.cost.adjacency)
+        spends = ((key, *due[old], self.reports) for key, old in before.items())
+        tables.write_spends(database, study, spends)
+        return list(after.values())
