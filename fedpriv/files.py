@@ -14,9 +14,15 @@ from typing import Any
 
 from fedpriv.errors import FedprivError, InputError
 
-# In order of preference, since the library's own ranking takes short tables for Chinese.
-_UNICODE = ("utf_8", "utf_32", "utf_16")
-_UNICODE_WITHOUT_MARK = ("utf_16_le", "utf_16_be")
+# Among those that fit, the lowest wins. The library's own ranking fails on short tables.
+_ENCODING_RANKS = {
+    "utf_32": 0,
+    "utf_16": 1,
+    "utf_16_le": 2,
+    "utf_16_be": 2,
+    "utf_8": 3,
+    "cp1252": 4,
+}
 _TOML_REMEDIES = (
     (r"^(```|~~~)", "Remove the Markdown fence"),
     (r"[^\S \t]|[\u200b\ufeff]", "Retype the line: it holds a no-break or invisible space"),
@@ -26,21 +32,21 @@ _TOML_REMEDIES = (
 )
 
 
-def likely_encoding(raw: bytes, legacy: str = "cp1252") -> str | None:
-    """Unicode or `legacy`. With more to choose from, French is taken for Windows-1250."""
+def likely_encoding(raw: bytes, *, legacy: bool = True) -> str | None:
+    """Unicode or, if `legacy`, Windows-1252. Left free, the library reads French as Czech."""
     from charset_normalizer import from_bytes
 
-    preferred = [*_UNICODE, codecs.lookup(legacy).name.replace("-", "_")]
-    candidates = [*preferred, *_UNICODE_WITHOUT_MARK]
+    # Any text of even length is valid UTF-16, so without a mark it takes a zero byte to count.
+    candidates = [
+        name
+        for name in _ENCODING_RANKS
+        if (legacy or name != "cp1252") and (b"\0" in raw[:8] or not name.endswith(("le", "be")))
+    ]
     fitting = from_bytes(
         raw, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
     )
-    ranked = [
-        ("\0" in raw[:8].decode(name, "ignore"), (*preferred, name).index(name), place, name)
-        for place, match in enumerate(fitting)
-        for name in match.could_be_from_charset
-    ]
-    return codecs.lookup(min(ranked)[-1]).name if ranked else None
+    names = [name for match in fitting for name in match.could_be_from_charset]
+    return codecs.lookup(min(names, key=_ENCODING_RANKS.__getitem__)).name if names else None
 
 
 def decode_text(raw: bytes, encoding: str | None = None) -> str:

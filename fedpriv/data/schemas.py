@@ -65,9 +65,9 @@ def reading_for(
     reading = Reading(options, stored["edition"], predicting=predicting, target=schema.target)
     if predicting:
         hints = dict(stored["options"])
-        legacy = hints.pop("encoding", reading.legacy_encoding)
+        encoding = hints.pop("encoding", None)
         options = TableOptions(**hints | options.table_options())
-        reading = replace(reading, options=options, legacy_encoding=legacy)
+        reading = replace(reading, options=options, trained_encoding=encoding)
     if schema.columns is None:
         expected = ((schema.target, *USUAL_TARGETS), *((name,) for name in required))
         return reading if predicting else replace(reading, expected=expected, numbers=frozenset())

@@ -74,6 +74,7 @@ def arrow_stream():
 
 ARROW = pa.table(COLUMNS)
 SHEET = [list(COLUMNS), *(list(record.values()) for record in RECORDS)]
+VIEWS = pa.array(["unused", "no", "sí"], pa.string_view())
 LINES = b"\n".join(map(as_json, RECORDS))
 DELTAS = {"use_dictionary": False, "column_encoding": {"who": "DELTA_BYTE_ARRAY"}}
 FILES = {
@@ -81,6 +82,10 @@ FILES = {
     "parquet of deltas": written(pq.write_table, ARROW, **DELTAS),
     "parquet with a list": written(pq.write_table, ARROW.append_column("tags", [[["a"]] * 4])),
     "feather": written(pyarrow.feather.write_feather, ARROW),
+    "feather as Polars writes categories": written(
+        pyarrow.feather.write_feather,
+        ARROW.set_column(4, "y", pa.DictionaryArray.from_arrays([2, 1, 1, 2], VIEWS)),
+    ),
     "arrow stream": arrow_stream(),
     "workbook": written(workbook(data=SHEET).save),
     "workbook with notes and a title": written(

@@ -197,3 +197,11 @@ def test_a_date_is_predicted_as_a_date(cli, tmp_path):
     assert np.abs(error).max() < np.timedelta64(10, "D")
     output = cli("predict", run.folder, saved(tmp_path / "new.csv", {"x": [197]})).out
     assert output.startswith("prediction\n2024-07-")
+
+
+def test_a_bad_byte_that_training_took_is_taken_here(orders, cli, tmp_path):
+    config, path = orders(tmp_path), tmp_path / "orders.csv"
+    path.write_bytes(path.read_bytes().replace(b"shoes", b"sho\x81s", 1))
+    run = fedpriv.run(config, QUICK | {"data.encoding": "utf-8"}, out=tmp_path / "r", workers=0)
+    outcome = cli("predict", run.folder, path, "--json")
+    assert outcome.json["rows"] == 600 and "a byte is not valid utf-8" in outcome.err

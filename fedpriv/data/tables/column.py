@@ -136,19 +136,13 @@ def column_of_cells(cells: Sequence[Any]) -> Column:
 
 def column_of_arrow(array: pa.Array | pa.ChunkedArray) -> Column:
     if isinstance(array, pa.ChunkedArray):
-        if pa.types.is_dictionary(array.type):
+        try:
+            array = array.combine_chunks()
+        except pa.ArrowException:  # more than its type of index or offset can count
             return joined([column_of_arrow(chunk) for chunk in array.chunks])
-        wide = {pa.string(): TEXT, pa.binary(): pa.large_binary()}.get(array.type)
-        array = (array.cast(wide) if wide else array).combine_chunks()
     kind, types = array.type, pa.types
     if types.is_dictionary(kind):
-        places = array.indices.cast(pa.int64()).fill_null(-1).to_numpy()
-        used = np.bincount(places + 1, minlength=len(array.dictionary) + 1) > 0
-        kept = np.flatnonzero(used) - 1
-        inner = column_of_arrow(array.dictionary.take(pa.array(kept, mask=kept < 0)))
-        return Column(
-            inner.values, inner.for_rows(np.arange(len(kept)))[used.cumsum()[places + 1] - 1]
-        )
+        return _of_dictionary(array)
     if types.is_float16(kind):
         return Column(array.cast(pa.float32()))
     tests = (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean)
@@ -163,6 +157,17 @@ def column_of_arrow(array: pa.Array | pa.ChunkedArray) -> Column:
         is_text = types.is_string(kind) or types.is_large_string(kind)
         return column_of_cells((array.cast(pa.large_binary()) if is_text else array).to_pylist())
     return Column(pc.utf8_trim_whitespace(texts.fill_null("")))
+
+
+def _of_dictionary(array: pa.DictionaryArray) -> Column:
+    """Only the entries in use, or a category that nobody has would be read off the data."""
+    places = array.indices.cast(pa.int64()).fill_null(-1).to_numpy() + 1
+    used = np.bincount(places, minlength=len(array.dictionary) + 1) > 0
+    kept, entries = np.flatnonzero(used) - 1, array.dictionary
+    entries = entries.cast(TEXT) if pa.types.is_string_view(entries.type) else entries
+    inner = column_of_arrow(entries.take(pa.array(kept, mask=kept < 0)))
+    which = inner.for_rows(np.arange(len(kept)))[used.cumsum()[places] - 1]
+    return Column(inner.values, which, inner.exact)
 
 
 def joined(parts: Sequence[Column]) -> Column:

@@ -32,10 +32,8 @@ def _check_unpacked(source: str, size: int) -> None:
     limits.check_bytes(source, size, limits.MAX_UNPACKED_BYTES, "once unpacked")
 
 
-def table_of_arrow(source: str, content: pa.Table, reading: Reading) -> Table:
-    limits.check_shape(source, content.num_rows, content.num_columns)
-    columns = zip(content.column_names, map(column_of_arrow, content.columns), strict=True)
-    return numbered_table(source, list(columns), content.num_rows, reading)
+def _columns(content: pa.Table) -> list[tuple[str, Column]]:
+    return list(zip(content.column_names, map(column_of_arrow, content.columns), strict=True))
 
 
 def read_feather(source: str, raw: bytes, reading: Reading) -> Table:
@@ -50,16 +48,21 @@ def read_feather(source: str, raw: bytes, reading: Reading) -> Table:
             batches = map(file.get_batch, range(file.num_record_batches))
         else:
             batches = file = pa.ipc.open_stream(raw)
-        kept = []
-        sizes: dict[int, int] = {}
+        kept, counted, unpacked = [], set(), 0
         for batch in batches:
             kept.append(batch)
             # Batches share their dictionaries, which count once.
-            for column in batch.columns:
-                inner = column.dictionary.buffers() if hasattr(column, "dictionary") else []
-                sizes |= {part.address: part.size for part in column.buffers() + inner if part}
-            _check_unpacked(source, sum(sizes.values()))
-        return table_of_arrow(source, pa.Table.from_batches(kept, file.schema), reading)
+            arrays = [
+                *batch.columns,
+                *(c.dictionary for c in batch.columns if hasattr(c, "dictionary")),
+            ]
+            for part in (part for array in arrays for part in array.buffers() if part):
+                unpacked += part.size * (part.address not in counted)
+                counted.add(part.address)
+            _check_unpacked(source, unpacked)
+        content = pa.Table.from_batches(kept, file.schema)
+        limits.check_shape(source, content.num_rows, content.num_columns)
+        return numbered_table(source, _columns(content), content.num_rows, reading)
 
 
 def read_parquet(source: str, raw: bytes, reading: Reading) -> Table:
@@ -85,9 +88,7 @@ def read_parquet(source: str, raw: bytes, reading: Reading) -> Table:
         fields = list(file.schema_arrow)
         flat = [f.name for f in fields if not pa.types.is_nested(f.type) and f.name not in deltas]
         content = file.read(list(dict.fromkeys(flat)), use_threads=False)
-        columns = list(
-            zip(content.column_names, map(column_of_arrow, content.columns), strict=True)
-        )
+        columns = _columns(content)
         for field in fields:
             if pa.types.is_nested(field.type):
                 columns.append((field.name, constant_column("", about.num_rows)))
@@ -105,7 +106,7 @@ def _read_deltas(source: str, file: Any, name: str, longest: int, unpacked: int)
     rows = min(max(_BYTES_A_BATCH // longest, 1), _ROWS_A_BATCH)
     parts = []
     for batch in file.iter_batches(rows, columns=[name], use_threads=False):
-        parts.append(column_of_arrow(pa.compute.dictionary_encode(batch.column(0))))
+        parts.append(column_of_arrow(batch.column(0).dictionary_encode()))
         unpacked += batch.nbytes
         _check_unpacked(source, unpacked)
     return joined(parts)

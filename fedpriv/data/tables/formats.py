@@ -145,18 +145,16 @@ def _decoded(source: str, raw: bytes, reading: Reading) -> tuple[str, tuple[str,
     encoding = reading.options.encoding or ("utf-8" if reading.on_node else None)
     remedy, caveats = f"set {reading.how_to_set('encoding = ...')}", []
     if encoding is None:
-        first_edition = reading.first_edition and reading.legacy_encoding == "cp1252"
-        encoding = (
-            released_encoding_of(raw)
-            if first_edition
-            else likely_encoding(raw, reading.legacy_encoding)
-        )
+        trained = reading.trained_encoding
+        if reading.first_edition:
+            encoding = released_encoding_of(raw)
+        else:
+            encoding = likely_encoding(raw, legacy=trained is None) or trained
         if encoding is None:
             raise InputError(
-                f"{source} is not text in Unicode or {reading.legacy_encoding}. If it is a table, "
-                f"{remedy}"
+                f"{source} is neither Unicode nor Windows-1252. If it is text, {remedy}"
             )
-        if not encoding.startswith("utf"):
+        if not codecs.lookup(encoding).name.startswith("utf"):
             notice(
                 f"{source} is not valid Unicode, and was read as {encoding}. To choose, {remedy}"
             )

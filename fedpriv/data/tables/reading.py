@@ -26,7 +26,7 @@ class Reading:
     on_node: bool = False
     # Rows to predict may be written otherwise than the training file, whose options are hints.
     predicting: bool = False
-    legacy_encoding: str = "cp1252"
+    trained_encoding: str | None = None
     target: str | None = None
 
     @property
