@@ -18,8 +18,9 @@ _PR_SET_PDEATHSIG = 1
 def main() -> None:
     if sys.platform == "linux":  # elsewhere, a process of Ray's own ends the whole group
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    # A parent that is already dead sends no signal. It died with the process that owns Ray.
-    os.kill(int(os.environ["FEDPRIV_RAY_OWNER"]), 0)
+        # A parent that is already dead sends no signal. Even as a zombie, it has no program.
+        if not Path("/proc", os.environ["RAY_RAYLET_PID"], "exe").exists():
+            return
     gc.set_threshold(int(os.environ["FEDPRIV_GC_THRESHOLD"]))
     del sys.argv[0]
     sys.path[0] = str(Path(sys.argv[0]).parent)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from fedpriv.errors import FedprivError, InputError
-from fedpriv.runtime import crew
+from fedpriv.runtime import bound_process, crew
 from fedpriv.runtime.pool import open_pool
 from fedpriv.runtime.ray_launcher import NO_TPU, loopback_only, ray_session
 
@@ -131,3 +131,16 @@ def test_the_default_count_of_workers_respects_a_containers_limit():
         return int(subprocess.check_output(command))
 
     assert cores("100000") == 1 < cores("max")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere Ray's own reaper does this")
+def test_a_worker_whose_parent_died_as_it_started_does_not_start(tmp_path):
+    def started(parent):
+        command = [sys.executable, bound_process.__file__, tmp_path / "worker.py"]
+        return subprocess.check_output(command, env=environment | {"RAY_RAYLET_PID": str(parent)})
+
+    (tmp_path / "worker.py").write_text("print(end=__name__)")
+    environment = os.environ | {"FEDPRIV_GC_THRESHOLD": "700"}
+    with subprocess.Popen(["true"]) as zombie:
+        os.waitid(os.P_PID, zombie.pid, os.WEXITED | os.WNOWAIT)
+        assert (started(os.getpid()), started(zombie.pid)) == (b"__main__", b"")
