@@ -28,6 +28,7 @@ benchmark: setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
 	  --target .venv/peers --requirement benchmarks/peers.txt
 	$(BIN)/python benchmarks/peers.py
+	$(BIN)/python benchmarks/fedavg.py
 
 setup: links $(INSTALLED)
 

@@ -15,6 +15,7 @@ from fedpriv.compressors.registry import LOCAL_MECHANISMS, make_compressor, need
 from fedpriv.data.client_data import ClientData
 from fedpriv.errors import Refusal
 from fedpriv.learning.models import build_model
+from fedpriv.learning.objectives import objective_for
 from fedpriv.learning.weights import Vector, get_weights
 from fedpriv.numerics.randomness import Key
 from fedpriv.trust import accept
@@ -40,6 +41,8 @@ class GuardedNode:
         self._peers = peers
         # Built now, from the owner's files alone: no request makes the node import anything new.
         models = {n: build_model(n, policy.options.get(n, {}), data.schema) for n in policy.models}
+        for loss in policy.losses:
+            objective_for(data.schema, loss)
         self._nodes = {name: Node(data, model) for name, model in models.items()}
         self._dims = {name: len(get_weights(model)) for name, model in models.items()}
         self._accepted: tuple[Terms, NodeSide] | None = None
@@ -62,7 +65,7 @@ class GuardedNode:
         if weights.shape != (dim,):
             raise Refusal("the request's weights do not fit this node's model")
         if self._accepted is None or self._accepted[0] != terms:
-            self._accepted = terms, accept(terms, dim, self._peers)
+            self._accepted = terms, accept(terms, terms.training.length(dim), self._peers)
         side = self._accepted[1]
         answer = self._answer_for_own if side.chooses_clients else self._answer_for_named
         return {RECORD_KEY: answer(side, node, request, weights).to_record()}

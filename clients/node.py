@@ -1,17 +1,16 @@
 """A node's clients and model: it trains them in batches, for whichever trust model answers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import nn
 
-from fedpriv.data.client_data import Batch, ClientData
+from fedpriv.clients.updates import ClippedUpdates, VotingUpdates
+from fedpriv.data.client_data import ClientData
 from fedpriv.errors import PayloadError
-from fedpriv.learning.learner import Health, Learner
+from fedpriv.learning.health import Health
+from fedpriv.learning.learner import Learner
+from fedpriv.learning.objectives import objective_for
 from fedpriv.learning.weights import Vector
 from fedpriv.numerics.randomness import Key
 from fedpriv.trust.seams import Indices, Train, Updates
@@ -33,8 +32,9 @@ class Node:
 
     def learner(self, training: LocalTraining) -> Learner:
         if self._learner is None or self._learner[0] != training:
-            steps, rate = training.local_steps, training.local_learning_rate
-            learner = Learner(self._model, self._data.schema, steps, rate, self._device)
+            schema = self._data.schema
+            objective = objective_for(schema, training.loss)
+            learner = Learner(self._model, schema, training.algorithm(), objective, self._device)
             self._learner = (training, learner)
         return self._learner[1]
 
@@ -45,49 +45,19 @@ class Node:
         training, named = request.terms.training, request.slots
         if training is None or (named is not None and named.max(initial=0) >= self.clients):
             raise PayloadError("the request names no training, or clients that are not here")
+        if training.adaptive_clip != (request.clip is not None):
+            raise PayloadError("a request must name the round's clip if, and only if, it adapts")
         learner = self.learner(training)
         if weights.shape != (learner.dim,):
             raise PayloadError("the request's weights do not fit this node's model")
         learner.load(weights)
-        size = learner.clients_per_batch(training.batch_size)
+        size = learner.methods.clients_per_batch
 
         def train(slots: Indices) -> Iterator[tuple[Updates, np.random.Generator]]:
             for start in range(0, len(slots), size):
                 clients = slots[start : start + size]
                 rng = key.generator("batch", request.round, clients[0])
-                batch = self._data.batch(clients, training.local_steps, training.batch_size, rng)
-                yield _BatchUpdates(learner, batch, health), rng
+                updates = ClippedUpdates(learner.train(self._data, clients, rng, health))
+                yield updates if request.clip is None else VotingUpdates(updates, request.clip), rng
 
         return train
-
-
-@dataclass(frozen=True)
-class _BatchUpdates:
-    learner: Learner
-    batch: Batch
-    health: Health | None
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.learner.device == "cpu"
-
-    def __len__(self) -> int:
-        return len(self.batch)
-
-    def rows(self, clip: float, *, small: bool = False) -> Iterator[Any]:
-        for rows in self.learner.chunks(self.batch, self.health, small=small):
-            scaled = _in_clips(rows, clip)
-            yield scaled.numpy() if self.on_cpu else scaled
-
-    def clipped_sum(self, clip: float) -> NDArray[Any]:
-        return self.learner.clipped_sum(self.batch, clip, self.health).cpu().numpy()
-
-
-def _in_clips(rows: torch.Tensor, clip: float) -> torch.Tensor:
-    """A compressor takes rows in units of the clip."""
-    if clip < 1:  # a huge update must not overflow on its way to being clipped
-        largest = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
-        rows /= largest.clamp(min=clip)
-    elif clip > 1:
-        rows /= clip
-    return rows

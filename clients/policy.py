@@ -35,6 +35,7 @@ class Policy(TableOptions):
     client_column: str
     mechanisms: list[str]
     models: list[str]
+    losses: list[str] = Field(default_factory=list)  # of the form module:function
     # Of the form module:Class, which the node itself runs under distributed trust.
     schedules: list[str] = Field(default_factory=list)
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)  # by model or custom mechanism
@@ -68,6 +69,8 @@ class Policy(TableOptions):
             raise Refusal("the owner's policy does not list that schedule")
         if training is None or training.model not in self.models:
             raise Refusal(f"the owner allows only the models {self.models}")
+        if training.loss not in (None, *self.losses):
+            raise Refusal("the owner's policy does not list that loss under `losses`")
         # Options are arguments to the owner's code. A shipped mechanism is private with any.
         chosen = {training.model: training.model_options}
         if plugins.is_reference(encoding.mechanism):

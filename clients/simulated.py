@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fedpriv.clients.node import Node
-from fedpriv.learning.learner import Health
+from fedpriv.learning.health import Health
 from fedpriv.learning.weights import Vector
 from fedpriv.numerics.randomness import Key
 from fedpriv.trust import accept
@@ -32,7 +32,9 @@ class SimulatedNodes:
         torch.set_num_threads(1)  # sums must round alike on every machine
         health = Health()
         train = self.node.trainer(request, weights, self.key, health)
-        side, membership = self._side(request.terms, len(weights), request.node)
+        assert request.terms.training is not None
+        length = request.terms.training.length(len(weights))
+        side, membership = self._side(request.terms, length, request.node)
         if membership is not None and self.dropout:
             train = self._with_dropout(train, request)
         reply = side.answer(request, train, membership)

@@ -18,10 +18,13 @@ DEFAULT_PRESET = "digits-sstq"
 BUILT_IN_DATA = ("digits", "fashion-mnist", "mnist", "cifar10")
 IN_MEMORY = "in-memory"  # `data.dataset`, where the data was passed to `fedpriv.run`
 
+CLIP_RANGE = (1e-12, 1e12)
+
 Source = str | Path | Mapping[str, Any]
 Count = Annotated[int, Field(ge=1, lt=2**62)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Norm = Annotated[float, Field(ge=CLIP_RANGE[0], le=CLIP_RANGE[1])]
 
 
 class _Table(BaseModel):
@@ -68,19 +71,26 @@ class DataConfig(TableOptions):
 class ModelConfig(_Table):
     name: str = "linear"
     options: dict[str, Any] = {}
+    loss: str | None = None
+    dropout: bool | None = None
 
 
 class TrainingConfig(_Table):
     rounds: Count | None = None
     clients_per_round: Count | None = None
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    optimizer: str = "sgd"
+    optimizer_options: dict[str, Any] | None = None
     learning_rate: Positive | None = None
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_rounds: Annotated[int, Field(ge=0)] = 0
     momentum: Fraction | None = None
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     local_steps: Annotated[int, Field(ge=1, le=1000)] = 1
+    local_epochs: Annotated[int, Field(ge=1, le=1000)] | None = None
+    max_examples: Count | None = None
     local_learning_rate: Positive = 0.01
+    local_momentum: Fraction | None = None
+    proximal: Annotated[float, Field(ge=0)] | None = None
     batch_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     dropout: Fraction = 0.0
     eval_every: Count | None = None
@@ -98,7 +108,9 @@ class PrivacyConfig(_Table):
     noise_multiplier: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None
     noise_cohort: Count | None = None
     delta: Fraction | None = None
-    clip: Annotated[float, Field(ge=1e-12, le=1e12)] = 1.0
+    clip: Norm | Literal["adaptive", "none"] = 1.0
+    initial_clip: Norm | None = None
+    clip_quantile: Annotated[float, Field(gt=0, lt=1)] | None = None
     value_bits: Count | None = None
     bands: Count | None = None
     sampling: str | None = None
@@ -192,6 +204,8 @@ def _code_names(config: Config) -> tuple[str, ...]:
     return (
         config.data.dataset,
         config.model.name,
+        config.model.loss or "",
+        config.training.optimizer,
         config.privacy.mechanism,
         config.privacy.sampling or "",
         config.privacy.trust or "",
@@ -235,6 +249,7 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
 # At most one key of each group is set, so an override displaces the others.
 _ALTERNATIVES = (
     ("privacy.epsilon", "privacy.epsilon_per_report", "privacy.noise_multiplier"),
+    ("training.local_steps", "training.local_epochs"),
     ("calibration.records", "calibration.data"),
 )
 
@@ -308,6 +323,8 @@ def _validate(tables: dict[str, Any]) -> Config:
         key = ".".join(str(part) for part in first["loc"][:2])
         if first["type"] == "extra_forbidden":
             raise _unknown_key(key) from None
+        if key == "privacy.clip" and isinstance(first["input"], str):
+            first["msg"] = 'must be a number, "adaptive" or "none"'
         rule = "must be a table" if first["type"] == "model_type" else first["msg"]
         rule = rule.replace("Input should", "must").removeprefix("Value error, ")
         value = first["input"]
@@ -315,6 +332,8 @@ def _validate(tables: dict[str, Any]) -> Config:
         remedy = ". Write it without quotes" if quoted else ""
         raise InputError(f"{key} {rule}, but is {value!r}{remedy}") from None
     keys = config.dotted()
+    if config.training.local_steps == 1:  # its default, which every stored config spells out
+        del keys["training.local_steps"]
     for group in _ALTERNATIVES:
         if len(both := [key for key in group if key in keys]) > 1:
             raise InputError(f"{both[0]} and {both[1]} are both set: keep one")
@@ -325,7 +344,7 @@ def _whole_numbers(tables: dict[str, Any]) -> dict[str, Any]:
     """Let a count be written as 1e6. Options go to their owner as they are."""
 
     def convert(key: str, value: Any) -> Any:
-        if isinstance(value, dict) and key != "options":
+        if isinstance(value, dict) and not key.endswith("options"):
             return _whole_numbers(value)
         return int(value) if isinstance(value, float) and value.is_integer() else value
 

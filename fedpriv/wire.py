@@ -7,11 +7,13 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedpriv.compressors.protocol import Compressor
 from fedpriv.compressors.registry import make_compressor
+from fedpriv.config import CLIP_RANGE, Norm
 from fedpriv.errors import PayloadError
+from fedpriv.learning.algorithms import ClientAlgorithm, LocalEpochs, LocalSteps, most_examples
 
 VERSION = 1
 # Where a Flower message keeps the weights, and our request or reply.
@@ -51,7 +53,7 @@ class Encoding(Checked):
 
     trust: Annotated[str, Field(max_length=200)]
     mechanism: str
-    clip: Annotated[float, Field(ge=1e-12, le=1e12)]
+    clip: Norm
     epsilon: Annotated[float, Field(ge=0)] = 0.0
     delta: Annotated[float, Field(ge=0, lt=1)] = 0.0
     frame_seed: Annotated[int, Field(ge=0)] = 0
@@ -79,6 +81,37 @@ class LocalTraining(Checked):
     local_steps: Annotated[int, Field(ge=1, le=1000)] = 1
     local_learning_rate: Annotated[float, Field(gt=0)] = 0.01
     batch_size: Annotated[int, Field(ge=1, le=4096)] = 1
+    local_epochs: int | None = left_out_unless_set(ge=1, le=1000)
+    max_examples: int | None = left_out_unless_set(ge=1)
+    local_momentum: float = left_out_unless_set(0.0, ge=0, lt=1)
+    proximal: float = left_out_unless_set(0.0, ge=0)
+    loss: str | None = left_out_unless_set(max_length=200)
+    dropout: bool = left_out_unless_set(False)
+    adaptive_clip: bool = left_out_unless_set(False)
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if self.local_epochs:
+            most = most_examples(self.local_epochs, self.batch_size)
+            if self.local_steps > 1 or not 0 < (self.max_examples or 0) <= most:
+                raise ValueError("local epochs take no local steps, and a bound on the examples")
+        return self
+
+    def length(self, weights: int) -> int:
+        """Of a client's vector: its update, and its vote on an adaptive clip."""
+        return weights + self.adaptive_clip
+
+    def algorithm(self) -> ClientAlgorithm:
+        common: dict[str, Any] = {
+            "batch_size": min(self.batch_size, self.max_examples or self.batch_size),
+            "rate": self.local_learning_rate,
+            "momentum": self.local_momentum,
+            "proximal": self.proximal,
+            "dropout": self.dropout,
+        }
+        if self.local_epochs and self.max_examples:
+            return LocalEpochs(epochs=self.local_epochs, max_examples=self.max_examples, **common)
+        return LocalSteps(steps=self.local_steps, **common)
 
 
 class Guarantee(Checked):
@@ -105,6 +138,7 @@ class Request:
 
     Without `slots` the node chooses. `first` is the number of its first report in the round, which
     public coins follow. `node` tells a simulation's worker which node it stands in for.
+    `clip` is the round's, where that adapts.
     """
 
     terms: Terms
@@ -112,6 +146,7 @@ class Request:
     slots: NDArray[np.int64] | None
     first: int = 0
     node: int = 0
+    clip: float | None = None
 
     @property
     def named(self) -> NDArray[np.int64]:
@@ -124,6 +159,7 @@ class Request:
         digest = hashlib.sha256(prefix + self.terms.model_dump_json().encode() + weights.tobytes())
         digest.update(b"" if self.slots is None else self.slots.tobytes())
         digest.update(f"first {self.first}".encode() if self.first else b"")
+        digest.update(f"clip {self.clip!r}".encode() if self.clip else b"")
         return digest.digest()
 
     def to_record(self) -> Record:
@@ -134,12 +170,12 @@ class Request:
         }
         if self.slots is not None:
             record["slots"] = self.slots.astype("<u4").tobytes()
-        numbers = {"first": self.first, "node": self.node}
+        numbers = {"first": self.first, "node": self.node, "clip": self.clip}
         return record | {name: number for name, number in numbers.items() if number}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Request":
-        optional = {"slots": bytes, "first": int, "node": int}
+        optional = {"slots": bytes, "first": int, "node": int, "clip": float}
         _check_fields(record, {"terms": str, "round": int}, optional)
         try:
             terms = Terms.model_validate_json(record["terms"])
@@ -148,8 +184,11 @@ class Request:
             raise PayloadError("the request's terms or clients are malformed") from None
         if record["round"] < 1 or np.any(np.diff(slots) <= 0):
             raise PayloadError("a request needs a round from 1, and rising client slots")
+        if not CLIP_RANGE[0] <= record.get("clip", 1) <= CLIP_RANGE[1]:
+            raise PayloadError("the request's clip is out of range")
         named = slots if "slots" in record else None
-        return cls(terms, record["round"], named, record.get("first", 0), record.get("node", 0))
+        numbers = {name: record[name] for name in ("first", "node", "clip") if name in record}
+        return cls(terms, record["round"], named, **numbers)
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,23 @@
 """The Flower ServerApp. It runs the rounds itself, because `Strategy.start` cannot resume."""
 
 import time
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedpriv.errors import Diverged, FedprivError
-from fedpriv.learning.learner import NOT_FINITE
+from fedpriv.errors import Diverged
+from fedpriv.learning.weights import shapes_of
 from fedpriv.plan.statement import planned_traffic
 from fedpriv.server.callbacks import Callback, asked_to_stop
 from fedpriv.server.checkpoints import Line
+from fedpriv.server.diagnostics import FailureWatch, read_health, tuning_figures
 from fedpriv.server.session import OnRound, Session
 from fedpriv.strategies.rounds import Cohorts, strategy_for
-from fedpriv.wire import DIAGNOSTICS_KEY
 
 # A seeded run repeats bit for bit and protects nobody, so it need not commit every round.
 _SEEDED_COMMIT_SECONDS = 1.0
-_FEWEST_TO_JUDGE = 20
 
 
 def build_server_app(
@@ -51,26 +49,31 @@ def _train(
     simulated: bool,
 ) -> None:
     plan, progress = session.plan, session.progress
-    strategy = strategy_for(plan, session.key, cohorts)
+    strategy = strategy_for(plan, session.key, cohorts, shapes_of(session.task.model))
     strategy.finished_round = progress.round
     strategy.optimizer.state = progress.optimizer
     arrays = ArrayRecord({"weights": Array(progress.weights)})
     timeout = None if simulated else plan.config.training.round_timeout
-    watch = _FailureWatch()
+    watch = FailureWatch()
     committed = clock = time.perf_counter()
 
     for round in range(progress.round + 1, plan.rounds + 1):
+        clip = plan.recipe.clip.announced(progress.optimizer)
+        figures: Line = {} if clip is None else {"clip": clip}
         messages = strategy.configure_train(round, arrays, ConfigRecord(), grid)
         replies = list(grid.send_and_receive(messages, timeout=timeout))
         arrays, counts = strategy.aggregate_train(round, replies)
         realised: Line = dict(counts)
         if simulated:
-            realised |= watch.check(round, replies, realised["reports"])
+            nodes = read_health(replies)
+            realised |= watch.check(round, nodes, realised["reports"])
+            if plan.config.seed is not None:
+                figures |= tuning_figures(nodes, clip or plan.recipe.clip.bound)
         progress.round, progress.weights = round, arrays["weights"].numpy()
         if not np.isfinite(progress.weights).all():
             raise Diverged(f"the weights overflowed in round {round}. Lower training.learning_rate")
         due = round % (plan.config.training.eval_every or 1) == 0 or round == plan.rounds
-        metrics = session.evaluate(session.task.test) if due else {}
+        metrics = figures | (session.evaluate(session.task.test) if due else {})
 
         started, clock = clock, time.perf_counter()
         for name, value in {**realised, "training_seconds": clock - started}.items():
@@ -99,33 +102,3 @@ def _log(session: Session, realised: Line, metrics: Line) -> Line:
     in_full = all(name in line for name in realised)
     session.state.log(line | metrics, None if in_full else {"round": round, **realised})
     return line | metrics
-
-
-class _FailureWatch:
-    """Stops a simulation in which most clients fail, judging by enough of them at a time."""
-
-    def __init__(self) -> None:
-        self._seen = 0
-        self._causes: Counter[str] = Counter()
-
-    def check(self, round: int, replies: list[Message], reports: int) -> dict[str, int]:
-        counts = {"failed": 0, "zero": 0}
-        for reply in replies:
-            if reply.has_error():
-                raise FedprivError(f"a simulated node failed: {reply.error.reason}")
-            health: Line = dict(reply.content.get(DIAGNOSTICS_KEY, {}))
-            counts = {name: count + health.get(name, 0) for name, count in counts.items()}
-            self._causes[health.get("cause", "")] += health.get("failed", 0)
-        self._seen += reports
-        if self._seen >= _FEWEST_TO_JUDGE:
-            if 2 * self._causes.total() > self._seen:
-                raise self._failure(round)
-            self._seen, self._causes = 0, Counter()
-        return counts
-
-    def _failure(self, round: int) -> FedprivError:
-        ((cause, _),) = self._causes.most_common(1)
-        text = f"{self._causes.total()} of {self._seen} clients failed in round {round}: {cause}"
-        if cause == NOT_FINITE:
-            return Diverged(f"{text}. Lower the learning rates, or look for NaN in the data")
-        return FedprivError(f"{text}. Check the model and the data")

@@ -12,7 +12,9 @@ from fedpriv.errors import notice
 from fedpriv.learning.isolation import private_copy
 from fedpriv.learning.learner import Learner
 from fedpriv.learning.models import OBJECT, build_model, checked
+from fedpriv.learning.objectives import objective_for
 from fedpriv.numerics.randomness import Key
+from fedpriv.plan.recipe import local_training
 from fedpriv.server.division import divide
 from fedpriv.server.session import Task
 
@@ -35,9 +37,11 @@ def task_for(config: Config, federation: Federation, model: nn.Module | None = N
         model = build_model(config.model.name, config.model.options, schema, seed)
     else:
         model = checked(private_copy(model), schema)
-    training = config.training
-    reason = Learner(model, schema, training.local_steps, training.local_learning_rate).loop_reason
-    if reason:
+    algorithm, objective = (
+        local_training(config).algorithm(),
+        objective_for(schema, config.model.loss),
+    )
+    if reason := Learner(model, schema, algorithm, objective).methods.loop_reason:
         notice(f"torch.func cannot vectorise this model, so clients run in a loop ({reason})")
     return Task(
         config,

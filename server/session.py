@@ -10,7 +10,7 @@ from torch import nn
 from fedpriv.config import Config
 from fedpriv.data.examples import Examples, Schema
 from fedpriv.errors import InputError, notice
-from fedpriv.learning.metrics import evaluate
+from fedpriv.learning.metrics import evaluate, spread_over_clients
 from fedpriv.learning.weights import get_weights, set_weights
 from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.numerics.randomness import Key
@@ -69,7 +69,7 @@ class Session:
 
     def evaluate(self, examples: Examples) -> dict[str, float | None]:
         set_weights(self.task.model, self.progress.weights)
-        return evaluate(self.task.model, self.task.schema, examples)
+        return evaluate(self.task.model, self.task.schema, examples, self.plan.recipe.objective)
 
 
 def plan_task(task: Task, folder: RunFolder | None = None) -> Plan:
@@ -161,6 +161,7 @@ def _summary(session: Session, model_sha256: str) -> dict[str, Any]:
         realised = dict.fromkeys(realised) | {"reports": reports, "uplink_bytes": uplink_bytes}
     return {
         **session.evaluate(task.test),
+        **spread_over_clients(task.model, task.schema, task.test),
         **({"validation": session.evaluate(task.validation)} if task.validation else {}),
         "rounds": rounds,
         **({"planned_rounds": plan.rounds} if rounds < plan.rounds else {}),

@@ -18,7 +18,8 @@ from flwr.serverapp.strategy import Strategy
 from numpy.typing import NDArray
 
 from fedpriv.errors import FedprivError, PayloadError
-from fedpriv.learning.optimizers import ServerOptimizer, Vector
+from fedpriv.learning.clipping import Clip
+from fedpriv.learning.optimizers import ServerOptimizer, Shapes, Vector
 from fedpriv.numerics.randomness import Key
 from fedpriv.plan.frozen import Plan
 from fedpriv.trust.seams import Contribution, MissingNodes, ServerSide
@@ -37,12 +38,18 @@ class RoundStrategy(Strategy):
     """
 
     def __init__(
-        self, terms: Terms, server: ServerSide, optimizer: ServerOptimizer, cohorts: Cohorts
+        self,
+        terms: Terms,
+        server: ServerSide,
+        optimizer: ServerOptimizer,
+        cohorts: Cohorts,
+        clip: Clip | None = None,
     ) -> None:
         self.terms = terms
         self.server = server
         self.optimizer = optimizer
         self.cohorts = cohorts
+        self.clip = clip or Clip(terms.encoding.clip)
         self.finished_round = 0
         self._sent = ArrayRecord()
         self._asked: dict[int, Request] = {}
@@ -67,9 +74,11 @@ class RoundStrategy(Strategy):
         cohorts = {node: slots for node, slots in due if slots is None or len(slots)}
         sizes = [0 if slots is None else len(slots) for slots in cohorts.values()]
         firsts = self.server.first_reports(server_round, sizes)
-        self._sent = arrays
+        self._sent, clip = arrays, self.clip.announced(self.optimizer.state)
         self._asked = {
-            node: Request(self.terms, server_round, slots, firsts[place], place * (slots is None))
+            node: Request(
+                self.terms, server_round, slots, firsts[place], place * (slots is None), clip
+            )
             for place, (node, slots) in enumerate(cohorts.items())
         }
         config = ConfigRecord({**config, "server-round": server_round})
@@ -94,6 +103,7 @@ class RoundStrategy(Strategy):
         self.finished_round = server_round
         in_order = [offered[node] for node in self._asked if node in offered]
         mean, reports, dropped = self.server.estimate(server_round, in_order)
+        mean = self.clip.mean_update(self.optimizer.state, mean)
         before = {name: array.numpy() for name, array in self._sent.items()}
         weights = self.optimizer.step(server_round, flatten(before.values()), mean)
         return _unflatten(weights, before), MetricRecord(
@@ -122,8 +132,9 @@ class RoundStrategy(Strategy):
         )
 
 
-def strategy_for(plan: Plan, key: Key, cohorts: Cohorts) -> RoundStrategy:
-    return RoundStrategy(plan.terms(key), plan.privacy.server(key), plan.optimizer(), cohorts)
+def strategy_for(plan: Plan, key: Key, cohorts: Cohorts, shapes: Shapes = ()) -> RoundStrategy:
+    server, optimizer = plan.privacy.server(key), plan.optimizer(shapes)
+    return RoundStrategy(plan.terms(key), server, optimizer, cohorts, plan.recipe.clip)
 
 
 def _contribution(message: Message, asked: Request) -> Contribution:

@@ -1,6 +1,6 @@
 """Clients' examples, gathered into batches whose shape never depends on the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,33 @@ from fedpriv.data.partitions import Indices, Partition
 
 @dataclass(frozen=True)
 class Batch:
-    """Arrays shaped (clients, steps, examples, ...). A step's `shares` sum to 1, or are all 0."""
+    """Arrays shaped (clients, steps, examples). A step's `shares` sum to 1, or are all 0.
 
-    inputs: NDArray[Any]
+    Inputs are fetched a few steps at a time, so memory does not follow a client's size.
+    """
+
+    data: "ClientData"
+    rows: Indices
     targets: NDArray[Any]
     shares: NDArray[np.float32]
+    sizes: Indices  # (clients, steps): the examples that are not padding
+    seeds: Indices  # (clients,): of each client's own random stream
 
     def __len__(self) -> int:
         return len(self.shares)
 
+    def inputs(self, steps: slice = slice(None), examples: int | None = None) -> NDArray[Any]:
+        """Shaped (steps, clients, examples, ...), so that a step's inputs lie together."""
+        rows = np.ascontiguousarray(self.rows[:, steps, :examples].swapaxes(0, 1))
+        return self.data.schema.prepare(self.data.examples.inputs[rows])
+
     def take(self, clients: NDArray[Any]) -> "Batch":
-        return Batch(self.inputs[clients], self.targets[clients], self.shares[clients])
+        fields = ("rows", "targets", "shares", "sizes", "seeds")
+        return replace(self, **{name: getattr(self, name)[clients] for name in fields})
+
+    @property
+    def steps(self) -> Indices:
+        return np.asarray(np.count_nonzero(self.sizes, axis=1))
 
     @property
     def empty(self) -> NDArray[np.bool_]:
@@ -39,22 +55,14 @@ class ClientData:
     def clients(self) -> int:
         return self.partition.clients
 
-    def batch(self, clients: Indices, steps: int, size: int, rng: np.random.Generator) -> Batch:
-        """`size` examples a client and step. Smaller clients give all theirs, padded with share 0.
-
-        Larger ones give an evenly spaced sample from a random start, which takes one draw however
-        large they are, and includes each example with the same probability.
-        """
-        held = self.partition.sizes(clients)[:, None, None]
-        starts = rng.random((len(clients), steps, 1))
-        places = np.arange(size)
-        sampled = ((starts + places) * held / size).astype(np.int64)
-        positions = np.minimum(np.where(held > size, sampled, places), np.maximum(held - 1, 0))
-        rows = self.partition.rows(clients, positions.reshape(len(clients), -1))
-        chosen = self.examples.take(rows.reshape(positions.shape))
-        counted = (places < held) & has_label(chosen.targets)
-        shares = counted / np.maximum(counted.sum(axis=2, keepdims=True), 1)
-        targets = np.where(counted, chosen.targets, 0)
-        if self.schema.task == "regression":
-            targets = targets.clip(-1, 1)  # the target's bounds; test rows keep their true values
-        return Batch(self.schema.prepare(chosen.inputs), targets, shares.astype(np.float32))
+    def batch(self, clients: Indices, positions: Indices, seeds: Indices) -> Batch:
+        """The examples at each client's `positions`. A −1 repeats the one before, with share 0."""
+        real, flat = positions >= 0, positions.reshape(len(clients), -1)
+        if not real.all():
+            places = np.where(flat >= 0, np.arange(flat.shape[1]), 0)
+            flat = np.take_along_axis(flat, np.maximum.accumulate(places, axis=1), 1).clip(min=0)
+        rows = self.partition.rows(clients, flat).reshape(positions.shape)
+        targets = self.examples.targets[rows]
+        counted = real & has_label(targets)
+        shares = (counted / np.maximum(counted.sum(axis=2, keepdims=True), 1)).astype(np.float32)
+        return Batch(self, rows, np.where(counted, targets, 0), shares, real.sum(axis=2), seeds)

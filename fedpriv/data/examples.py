@@ -38,7 +38,7 @@ class Schema:
 
     @property
     def outputs(self) -> int:
-        return len(self.classes) if self.task == "classification" else 1
+        return len(self.classes) or 1
 
     @property
     def curvature(self) -> float | None:
@@ -47,9 +47,9 @@ class Schema:
         Steps that are too long for it never settle.
         """
         if self.columns is None:
-            return 1 + math.prod(self.input_shape) if self.task == "regression" else None
+            return None if self.classes else 1 + math.prod(self.input_shape)
         squared_norm = 1 + len(self.columns["bounds"]) + len(self.columns["categories"])
-        return squared_norm if self.task == "regression" else squared_norm / 2
+        return squared_norm / 2 if self.classes else squared_norm
 
     def prepare(self, stored: NDArray[Any]) -> NDArray[Any]:
         """A fresh array of model inputs from stored ones, with any leading axes."""

@@ -102,6 +102,8 @@ def federate(dataset: Dataset, config: Config) -> Federation:
             rows = key.generator("rows").permutation(rows)
         filled["data.clients"] = data.clients or rows_before
         partition = _invent_clients(data, rows, rows_before, dataset, key)
+        if test.clients is None:
+            test = _dealt_alike(test, data, partition, key)
     batch_size = config.training.batch_size or _default_batch_size(data, partition)
     return Federation(
         filled | {"training.batch_size": batch_size},
@@ -111,6 +113,19 @@ def federate(dataset: Dataset, config: Config) -> Federation:
         calibration,
         (*dataset.caveats, *_caveats(dataset, data)),
     )
+
+
+def _dealt_alike(test: Examples, data: DataConfig, partition: Partition, key: Key) -> Examples:
+    """With invented test clients like the training ones, for metrics by client."""
+    size, rng = int(partition.sizes(np.array([0]))[0]), key.generator("test clients")
+    if not 1 < size <= len(test):
+        return test
+    rows, count = rng.permutation(len(test)), len(test) // size
+    dealt = partitions.iid(rows, count)
+    if data.alpha is not None:
+        dealt = partitions.dirichlet(rows, test.targets, count, data.alpha, rng)
+    owners = np.repeat(np.arange(count), np.diff(dealt.offsets))
+    return replace(test, clients=owners[np.argsort(dealt.order)])
 
 
 def _caveats(dataset: Dataset, data: DataConfig) -> list[str]:

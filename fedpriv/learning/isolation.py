@@ -84,6 +84,10 @@ class Snapshot:
                 if not key.startswith("__"):
                     self._walk(item, f"{kind.__name__}.{key}")
 
+    def saved(self, tensor: Tensor) -> Tensor:
+        """The values that `tensor` is restored to."""
+        return next(saved for own, _, saved, _ in self._tensors.values() if own is tensor)
+
     def accept_weights(self) -> None:
         """From now on, restore the trainable weights to the values that they have now."""
         for _, memory, saved, trained in self._tensors.values():

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedpriv.data.client_data import Batch
+from fedpriv.learning.job import Job, Trained
 from fedpriv.learning.layers import apply_layer
-from fedpriv.learning.metrics import example_losses
 from fedpriv.learning.pieces import Factored, Formed, Piece
 
 
@@ -22,19 +23,19 @@ def _patches(layer: nn.Conv2d, images: Tensor) -> Tensor:
     return patches.permute(0, 1, 2, 4, 5, 3)
 
 
-def layerwise_updates(
-    layers: list[nn.Module], inputs: Tensor, targets: Tensor, shares: Tensor
-) -> list[Piece]:
+def layerwise_updates(job: Job, layers: list[nn.Module], batch: Batch) -> Trained:
     """Every parameter's updates, in the order of the model's weights."""
+    inputs, targets, shares = next(job.steps(batch))
     clients, seen = len(inputs), []
-    flow = inputs.flatten(0, 2)
+    flow = inputs.flatten(0, 1)
     with torch.enable_grad():
         for layer in layers:
             before, flow = flow, apply_layer(layer, flow)
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 seen.append((layer, before.detach(), flow))
-        losses = example_losses(flow, targets.reshape(-1))
-    slopes = torch.autograd.grad(losses, [after for *_, after in seen], -shares.reshape(-1))
+        losses = job.losses.objective.losses(flow, targets.reshape(-1))
+        downhill = (losses * (-job.algorithm.gain * shares.reshape(-1))).sum()
+    slopes = torch.autograd.grad(downhill, [after for *_, after in seen])
 
     pieces: list[Piece] = []
     for (layer, before, _), slope in zip(seen, slopes, strict=True):
@@ -50,4 +51,4 @@ def layerwise_updates(
             pieces.append(Factored(left, right) if cheaper else Formed(left.mT @ right))
         if layer.bias is not None:
             pieces.append(Formed(left.sum(1)))
-    return pieces
+    return Trained(pieces, (losses.detach().view_as(shares) * shares).sum(1))

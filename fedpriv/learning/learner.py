@@ -1,221 +1,162 @@
-"""Clients' updates, a batch at a time, with each client's failure kept from the others."""
+"""Clients' updates, a batch at a time, each a function of that client's own data alone."""
 
-import contextlib
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedpriv.data.client_data import Batch
+from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Schema
-from fedpriv.errors import InputError, describe
-from fedpriv.learning import gradients, layerwise
-from fedpriv.learning.isolation import Snapshot, private_copy
-from fedpriv.learning.layers import layer_stack
-from fedpriv.learning.pieces import Formed, Piece, quick_norms, row_writer
-from fedpriv.learning.probes import blank_inputs
-from fedpriv.learning.weights import Vector, set_weights, trainable
+from fedpriv.data.partitions import Indices
+from fedpriv.learning.algorithms import ClientAlgorithm
+from fedpriv.learning.groups import Group, Method, isolated
+from fedpriv.learning.health import Health
+from fedpriv.learning.isolation import borrowed_generators
+from fedpriv.learning.job import Job
+from fedpriv.learning.methods import choose_methods
+from fedpriv.learning.objectives import Objective, objective_for
+from fedpriv.learning.pieces import row_writer
+from fedpriv.learning.weights import Vector, set_weights
 
-NOT_FINITE = "their updates are not finite"
-NO_EXAMPLES = "they hold no examples"
-
-# Clipping aims this far inside the bound, which is more than float32 norms can be off by.
-_INSIDE = 1 - 1e-4
-# A batch's updates, or its activations, should stay in the processor's cache.
-_CACHED_VALUES = 2**20
 _CORE_VALUES = 2**18
-_GPU_VALUES = 2**26
-_MOST_CLIENTS = 2048
-
-Mask = NDArray[np.bool_]
-
-
-@dataclass
-class Health:
-    """Clients that counted as the zero vector. It depends on their data: for simulations only."""
-
-    zero: int = 0
-    failed: int = 0
-    cause: str = ""
-
-    def fail(self, count: int, cause: str) -> None:
-        self.failed += count
-        self.cause = self.cause or (cause if count else "")
-
-    def observe(self, norms: Tensor, excused: Mask) -> None:
-        sizes = norms.cpu().numpy()[~excused]
-        self.fail(int((~np.isfinite(sizes)).sum()), NOT_FINITE)
-        self.zero += int((sizes == 0).sum())
-
-    def observe_if_finite(self, norms: Tensor, excused: Mask) -> bool:
-        """Quick norms also overflow for updates that are merely huge, which are not failures."""
-        finite = bool(norms.isfinite().all())
-        if finite:
-            self.observe(norms, excused)
-        return finite
+_KEPT_BYTES = 31 * 2**20
 
 
 class Learner:
     """Computes updates, which point downhill, by the fastest method that suits the model."""
 
     def __init__(
-        self, model: nn.Module, schema: Schema, steps: int, rate: float, device: str = "cpu"
+        self,
+        model: nn.Module,
+        schema: Schema,
+        algorithm: ClientAlgorithm,
+        objective: Objective | None = None,
+        device: str = "cpu",
     ) -> None:
-        self.model = private_copy(model).to(device)
-        self.device = device
-        self.dim = sum(value.numel() for value in trainable(model).values())
-        self.loop_reason = ""
-        self._steps = steps
-        self._rate = rate
-        self._budget = _CACHED_VALUES if device == "cpu" else _GPU_VALUES
+        self.job = Job(model, schema, objective or objective_for(schema), algorithm, device)
+        self.methods = choose_methods(self.job)
+        self.dim = self.job.dim
         self._buffer = torch.empty(0)
-        self._input_size = int(np.prod(schema.input_shape))
-        rank = len(schema.input_shape)
-        self._layers = layer_stack(self.model, rank) if steps == 1 else None
-        self._snapshot = Snapshot(self.model)
-        self._general = gradients.vectorised_updates
-        if self._layers is None:
-            self._fall_back_if_needed(schema)
-
-    def _fall_back_if_needed(self, schema: Schema) -> None:
-        """Decided on blank inputs, so that no client's data picks the method for the others."""
-        shape = (2, self._steps, 1)
-        targets = np.zeros(shape, np.int64 if schema.task == "classification" else np.float32)
-        blank = Batch(blank_inputs(schema, *shape), targets, np.ones(shape, np.float32))
-        try:
-            self._attempt(blank)
-        except Exception as error:
-            self.loop_reason = describe(error)
-            self._general = gradients.looped_updates
-            try:
-                self._attempt(blank)
-            except Exception as second:
-                raise InputError(
-                    f"the model's gradient cannot be computed ({describe(second)}). "
-                    "Check that its output depends on its trainable parameters"
-                ) from second
-
-    def clients_per_batch(self, examples: int) -> int:
-        """Depends on public sizes alone, so batch boundaries are the same on every machine."""
-        inputs = self._steps * examples * self._input_size
-        if self._layers is None:
-            held = max(self.dim, 8 * inputs) // 4
-        elif any(isinstance(layer, nn.Conv2d) for layer in self._layers):
-            held = max(self.dim // 8, 16 * inputs)
-        else:
-            held = inputs if examples == 1 else max(inputs, self.dim // 8)
-        return max(1, min(_MOST_CLIENTS, self._budget // held))
+        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Until then it
+        # returns a step's temporaries to the system, and every step pays to fault them in again.
+        np.empty(_KEPT_BYTES, np.uint8)
 
     def load(self, weights: Vector) -> None:
-        set_weights(self.model, weights)
-        if self._layers is None:
-            self._snapshot.accept_weights()
+        set_weights(self.job.model, weights)
+        self.job.snapshot.accept_weights()
 
-    def chunks(
-        self, batch: Batch, health: Health | None = None, *, small: bool = False
-    ) -> Iterator[Tensor]:
+    def train(
+        self,
+        data: ClientData,
+        clients: Indices,
+        rng: np.random.Generator,
+        health: Health | None = None,
+    ) -> "Cohort":
+        """Nothing is computed until it is asked for. Each client takes one draw from `rng`."""
+        seeds = (rng.random(len(clients)) * 2**53).astype(np.int64)
+        return Cohort(self, data, clients, seeds, health or Health())
+
+    def buffer(self, rows: int) -> Tensor:
+        if len(self._buffer) < rows:
+            self._buffer = torch.empty(rows, self.dim, device=self.job.device)
+        return self._buffer[:rows]
+
+
+class Cohort:
+    """A batch of clients. `norms` fills as they are computed: NaN for one that fails or is empty.
+
+    Rounding follows a product's shape and a row's place in it. So every group has the same width,
+    and client i always takes lane i mod width, whatever the others hold.
+    """
+
+    def __init__(
+        self, learner: Learner, data: ClientData, clients: Indices, seeds: Indices, health: Health
+    ) -> None:
+        self._learner, self._job, self._methods = learner, learner.job, learner.methods
+        self._data, self._clients, self._seeds, self._health = data, clients, seeds, health
+        self.device = learner.job.device
+        self._held = data.partition.sizes(clients)
+        steps = self._job.algorithm.steps_for(self._held)
+        self._long = steps > self._methods.capacity
+        turns = -(-len(clients) // self._methods.width)
+        self._width = -(-len(clients) // turns)
+        # By turn and lane. A place with no steps is filled by a stand-in that holds nothing.
+        self._steps = np.zeros((turns, self._width), np.int64)
+        self._steps.flat[: len(clients)] = np.where(self._long, 0, steps)
+        self.norms = np.full(len(clients), np.nan)
+        self._losses = np.full(len(clients), np.nan)
+        self._empty = steps == 0
+        self._errors: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self._clients)
+
+    def clipped_sum(self, clip: float) -> Tensor:
+        """The sum of the updates, each clipped to norm `clip`. Non-finite ones count as zero."""
+        total = None
+        for group in self._packed_groups():
+            own = group.clipped_sum(clip)
+            total = own if total is None else total.add_(own)
+        self._report()
+        return torch.zeros(self._job.dim, device=self._job.device) if total is None else total
+
+    def _packed_groups(self) -> Iterator[Group]:
+        """Each lane's clients go from the longest down, so that those of like size meet."""
+        lanes = np.arange(self._width)
+        for turns in np.argsort(-self._steps, axis=0, kind="stable"):
+            if group := self._together(turns * self._width + lanes):
+                yield group
+        if self._long.any():
+            with borrowed_generators(self._job.device):
+                yield from map(self._alone, np.flatnonzero(self._long))
+
+    def chunks(self, *, small: bool = False) -> Iterator[Tensor]:
         """One unclipped row a client, a few at a time in one buffer, which stays in cache.
 
         `small` chunks fit a core's own cache. A client that fails or has no examples gets zeros.
         """
-        pieces, void = self._isolated(batch, health)
-        counted = health is None or health.observe_if_finite(quick_norms(pieces), void)
-        for rows, own_void in self._rows(pieces, void, _CORE_VALUES if small else self._budget):
-            if health is not None and not counted:
-                health.observe(_exact_norms(rows), own_void)
-            yield rows
+        values = _CORE_VALUES if small else self._methods.limits.cached_values
+        buffer = self._learner.buffer(max(1, min(self._width, values // self._job.dim)))
+        for first in range(0, len(self), self._width):
+            group = self._together(first + np.arange(self._width))
+            write = row_writer(group.pieces, buffer) if group else lambda start, stop: None
+            count = min(self._width, len(self) - first)
+            for start in range(0, count, len(buffer)):
+                stop = min(count, start + len(buffer))
+                own = slice(first + start, first + stop)
+                rows = buffer if stop - start == len(buffer) else buffer[: stop - start]
+                write(start, stop)
+                for place in np.flatnonzero(self._long[own]):
+                    with borrowed_generators(self._job.device):
+                        alone = self._alone(own.start + place)
+                    row_writer(alone.pieces, rows[place : place + 1])(0, 1)
+                if (void := np.isnan(self.norms[own])).any():
+                    rows[torch.from_numpy(void)] = 0
+                if own.stop == len(self):
+                    self._report()
+                yield rows
 
-    def updates(self, batch: Batch, health: Health | None = None) -> Tensor:
-        return torch.cat([rows.clone() for rows in self.chunks(batch, health)])
+    def _together(self, places: Indices) -> Group | None:
+        present = self._steps.flat[places] > 0
+        if self._methods.together is None or not present.any():
+            return None
+        return self._compute(self._methods.together, np.where(present, places, 0), present)
 
-    def clipped_sum(self, batch: Batch, clip: float, health: Health | None = None) -> Tensor:
-        """The sum of the updates, each clipped to norm `clip`. Non-finite ones count as zero."""
-        health, clip = health or Health(), clip * _INSIDE
-        pieces, void = self._isolated(batch, health)
-        norms, skipped = quick_norms(pieces), self._tensor(void)
-        extreme = ~norms.isfinite()
-        weights = (clip / norms.clamp(min=clip)).masked_fill(skipped | extreme, 0)
-        ordinary = [piece.without(extreme) for piece in pieces] if extreme.any() else pieces
-        total = torch.cat([piece.weighted_sum(weights) for piece in ordinary])
-        norms = norms.double()
-        # Only the clients whose own quick norms fail take the exact way. The two differ where a
-        # client's examples cancel, so one client's size must not choose for another.
-        for client, row in self._each_row(pieces, extreme & ~skipped):
-            norms[client] = norm = _exact_norms(row)[0]
-            if norm.isfinite():
-                total += (row[0].double() * (clip / norm.clamp(min=clip))).float()
-        health.observe(norms, void)
-        return total
+    def _alone(self, place: int) -> Group:
+        return self._compute(self._methods.alone, np.array([place]), np.ones(1, bool))
 
-    def _each_row(self, pieces: list[Piece], clients: Tensor) -> Iterator[tuple[int, Tensor]]:
-        for client in clients.nonzero()[:, 0].tolist():
-            row = torch.empty(1, self.dim, device=self.device)
-            row_writer(pieces, row)(client, client + 1)
-            yield client, row
+    def _compute(self, method: Method, places: Indices, present: np.ndarray) -> Group:
+        seeds = self._seeds[places]
+        positions = self._job.algorithm.positions(self._held[places] * present, seeds)
+        batch = self._data.batch(self._clients[places], positions, seeds)
+        group, own = isolated(method, batch, self._job), places[present]
+        self.norms[own], self._losses[own] = group.norms[present], group.losses[present]
+        errors = {lane: text for lane, text in group.errors.items() if present[lane]}
+        self._errors += errors.values()
+        self._empty[own] = group.void[present]
+        self._empty[places[list(errors)]] = False
+        return group
 
-    def _rows(self, pieces: list[Piece], void: Mask, values: int) -> Iterator[tuple[Tensor, Mask]]:
-        size = max(1, min(len(void), values // self.dim))
-        if len(self._buffer) < size:
-            self._buffer = torch.empty(size, self.dim, device=self.device)
-        rows, write = self._buffer[:size], row_writer(pieces, self._buffer)
-        for start in range(0, len(void), size):
-            own_void = void[start : start + size]
-            rows = rows if len(own_void) == size else rows[: len(own_void)]
-            write(start, start + len(own_void))
-            if own_void.any():
-                rows[self._tensor(own_void)] = 0
-            yield rows, own_void
-
-    def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
-
-    def _attempt(self, batch: Batch) -> list[Piece]:
-        tensors = [self._tensor(array) for array in (batch.inputs, batch.targets, batch.shares)]
-        if self._layers is not None:
-            return layerwise.layerwise_updates(self._layers, *tensors)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            return [Formed(self._general(self.model, self._snapshot, self._rate, *tensors))]
-
-    def _isolated(self, batch: Batch, health: Health | None) -> tuple[list[Piece], Mask]:
-        """The updates, and which of them are void because their client failed or is empty."""
-        health, failed = health or Health(), np.zeros(len(batch), bool)
-        try:
-            pieces = self._attempt(batch)
-        except Exception:
-            pieces = self._client_by_client(batch, failed, health)
-        empty = batch.empty & ~failed
-        health.fail(int(empty.sum()), NO_EXAMPLES)
-        return pieces, failed | empty
-
-    def _client_by_client(self, batch: Batch, failed: Mask, health: Health) -> list[Piece]:
-        def alone(client: int) -> list[Piece]:
-            return self._attempt(batch.take(np.array([client])))
-
-        for client in range(len(batch)):
-            try:
-                alone(client)
-            except Exception as error:
-                failed[client] = True
-                health.fail(1, f"training raised {describe(error)}")
-        # Rounding follows a batch's shape. Running it again at full size, with stand-ins for
-        # those that failed, gives the others the very bits that they would have had.
-        stand_ins = np.where(failed, failed.argmin(), np.arange(len(batch)))
-        with contextlib.suppress(Exception):
-            return self._attempt(batch.take(stand_ins))
-        rows = torch.zeros(len(batch), self.dim, device=self.device)
-        for client in np.flatnonzero(~failed).tolist():
-            with contextlib.suppress(Exception):
-                row_writer(alone(client), rows[client : client + 1])(0, 1)
-        return [Formed(rows)]
-
-
-def _exact_norms(rows: Tensor) -> Tensor:
-    """In float64, where no square of a float32 overflows."""
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64)
-    return norms
+    def _report(self) -> None:
+        self._health.observe(self.norms, self._losses, self._errors, int(self._empty.sum()))

@@ -1,42 +1,69 @@
-"""The loss, and how good a model is on held-out examples."""
+"""How good a model is on held-out examples."""
 
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from fedpriv.data.examples import Examples, Schema
-from fedpriv.learning.scoring import predict_scores, probabilities, quick_scores
+from fedpriv.learning.objectives import Objective, objective_for
+from fedpriv.learning.scoring import quick_scores
 
-__all__ = ["evaluate", "example_losses", "predict_scores", "probabilities"]
-
-
-def example_losses(scores: Tensor, targets: Tensor) -> Tensor:
-    """Cross-entropy for class numbers, and half the squared error for real targets."""
-    if targets.is_floating_point():
-        return 0.5 * (scores.reshape(-1) - targets) ** 2
-    return -scores.log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+_MOST_SHOWN_CLIENTS = 101
 
 
-def evaluate(model: nn.Module, schema: Schema, examples: Examples) -> dict[str, float | None]:
-    """`loss` and `accuracy`, with `auc` for two classes and `rmse`, in the target's units."""
-    scores = quick_scores(model, schema, examples.inputs).double()
-    targets = torch.tensor(examples.targets)
-    loss = float(example_losses(scores, targets).mean())
-    metrics = {"accuracy": np.nan, "loss": loss}
-    if schema.task == "regression":
-        metrics["rmse"] = (2 * loss) ** 0.5 * schema.target_scale
-    else:
-        metrics["accuracy"] = float((scores.argmax(-1) == targets).double().mean())
-        if schema.outputs == 2:
-            metrics["auc"] = _auc((scores[:, 1] - scores[:, 0]).numpy(), examples.targets == 1)
+def evaluate(
+    model: nn.Module, schema: Schema, examples: Examples, objective: Objective | None = None
+) -> dict[str, float | None]:
+    """`loss`, `accuracy` and the objective's other metrics; None where one is not defined."""
+    objective = objective or objective_for(schema)
+    rows = _by_row(model, schema, examples, objective)
+    metrics = {"accuracy": np.nan, "loss": float(rows["loss"].mean())}
+    metrics |= objective.metrics(rows, schema)
     return {name: value if np.isfinite(value) else None for name, value in metrics.items()}
 
 
-def _auc(scores: NDArray[Any], positive: NDArray[np.bool_]) -> float:
-    from sklearn.metrics import roc_auc_score
+def spread_over_clients(model: nn.Module, schema: Schema, examples: Examples) -> dict[str, Any]:
+    """A summary's `by_client`: how the main metric varies, where test clients hold several rows.
 
-    defined = 0 < positive.sum() < len(positive) and np.isfinite(scores).all()
-    return float(roc_auc_score(positive, scores)) if defined else np.nan
+    `values` runs from the worst client to the best: all of them, or evenly spaced ranks.
+    """
+    if examples.clients is None:
+        return {}
+    _, owners, sizes = np.unique(examples.clients, return_inverse=True, return_counts=True)
+    if not 1 < len(sizes) < len(examples):
+        return {}
+    objective = objective_for(schema)
+    rows = _by_row(model, schema, examples, objective)
+    means = {name: np.bincount(owners, values) / sizes for name, values in rows.items()}
+    name, values = objective.worst_first(means, schema)
+    if not np.isfinite(values).all():
+        return {}
+    ranks = np.linspace(0, len(values) - 1, min(len(values), _MOST_SHOWN_CLIENTS))
+    return {
+        "by_client": {
+            "metric": name,
+            "clients": len(values),
+            "mean": float(values.mean()),
+            "deviation": float(values.std()),
+            "worst_tenth": float(values[: -(-len(values) // 10)].mean()),
+            "values": [float(f"{value:.4g}") for value in values[ranks.round().astype(int)]],
+        }
+    }
+
+
+def _by_row(
+    model: nn.Module, schema: Schema, examples: Examples, objective: Objective
+) -> dict[str, NDArray[Any]]:
+    rows: dict[str, NDArray[Any]] = {}
+    start = 0
+    for scores in quick_scores(model, schema, examples.inputs):
+        own = slice(start, start := start + len(scores))
+        pair = scores.double(), torch.tensor(examples.targets[own])
+        for name, values in {"loss": objective.losses(*pair), **objective.by_row(*pair)}.items():
+            if name not in rows:
+                rows[name] = np.empty(len(examples), values.detach().numpy().dtype)
+            rows[name][own] = values.detach().numpy()
+    return rows

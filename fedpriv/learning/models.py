@@ -108,7 +108,7 @@ def checked(model: object, schema: Schema, *, trains: bool = True) -> nn.Module:
             f"the model fails on a batch of inputs shaped {schema.input_shape} "
             f"({describe(error)}). It must map such a batch to one tensor of scores"
         ) from error
-    if shape != (2, schema.outputs) and (shape, schema.task) != ((2,), "regression"):
+    if shape != (2, schema.outputs) and (shape, schema.outputs) != ((2,), 1):
         raise InputError(
             f"the model gives outputs shaped {shape[1:]} for one example, but the task needs "
             f"({schema.outputs},). Resize its last layer"

@@ -5,7 +5,7 @@ A dense layer's piece stays factored: its norms and its clipped sum never need t
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -60,16 +60,29 @@ class Formed:
 
 @dataclass(frozen=True)
 class Factored:
-    """Updates leftᵀ·right, with both factors shaped (clients, examples, width)."""
+    """Updates leftᵀ·right, with both factors shaped (clients, examples, width).
+
+    With `lengths`, a client's later rows are zeros that depend on the others' sizes. They would
+    change its rounding, so they are left out.
+    """
 
     left: Tensor
     right: Tensor
+    lengths: list[int] | None = None
 
     @property
     def size(self) -> int:
         return self.left.shape[2] * self.right.shape[2]
 
+    def _alone(self, client: int, length: int) -> "Factored":
+        return Factored(*(f[client : client + 1, :length] for f in (self.left, self.right)))
+
     def writer(self, buffer: Tensor, first: int) -> Writer:
+        if (lengths := self.lengths) is not None:
+            return lambda start, stop: [
+                self._alone(client, lengths[client]).writer(buffer[client - start :], first)(0, 1)
+                for client in range(start, stop)
+            ]
         if buffer.is_cpu and self.left.shape[1] == 1:
             from fedpriv.numerics.outer import write_outer  # central DP need not import numba
 
@@ -84,24 +97,66 @@ class Factored:
         )
 
     def without(self, clients: Tensor) -> "Factored":
-        return Factored(_zeroed(self.left, clients), _zeroed(self.right, clients))
+        return Factored(_zeroed(self.left, clients), _zeroed(self.right, clients), self.lengths)
 
     def squared_norms(self) -> Tensor:
         """Upper bounds, tight to rounding; infinite where float32 cannot be trusted with them."""
         left, right = (torch.linalg.vector_norm(f, dim=2) for f in (self.left, self.right))
         extreme = torch.maximum(left, right) > _LARGEST_FACTOR
-        bound: Tensor = (left * right).masked_fill(extreme, torch.inf).sum(1).square()
-        if self.left.shape[1] == 1:
-            return bound
-        exact = (product(self.left, self.left.mT) * product(self.right, self.right.mT)).sum((1, 2))
-        return exact + _CANCELLATION * bound
+        sizes: Tensor = (left * right).masked_fill(extreme, torch.inf)
+        if self.lengths is None:
+            bound = sizes.sum(1).square()
+            return bound if self.left.shape[1] == 1 else self._gram() + _CANCELLATION * bound
+        own = [
+            (self._alone(c, n)._gram()[0], sizes[c, :n].sum()) for c, n in enumerate(self.lengths)
+        ]
+        exact, bound = map(torch.stack, zip(*own, strict=True))
+        return exact + _CANCELLATION * bound.square()
+
+    def _gram(self) -> Tensor:
+        return (product(self.left, self.left.mT) * product(self.right, self.right.mT)).sum((1, 2))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        left = self.left * weights[:, None, None]
-        return product(left.flatten(0, 1).T, self.right.flatten(0, 1)).reshape(-1)
+        left, rows = self.left * weights[:, None, None], self.left.shape[:2].numel()
+        if self.lengths is None or not left.is_cpu or sum(self.lengths) > 0.8 * rows:
+            return product(left.flatten(0, 1).T, self.right.flatten(0, 1)).reshape(-1)
+        used = torch.arange(left.shape[1]) < torch.tensor(self.lengths)[:, None]
+        return product(left[used].T, self.right[used]).reshape(-1)
 
 
-Piece = Formed | Factored
+@dataclass(frozen=True)
+class Scattered:
+    """Updates to some of a table's `rows`. Of a client's equal `tokens`, one has any `values`."""
+
+    tokens: Tensor
+    values: Tensor
+    rows: int
+    lengths: list[int]
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.values.shape[2]
+
+    def writer(self, buffer: Tensor, first: int) -> Writer:
+        tables = buffer[:, first : first + self.size].unflatten(1, (self.rows, -1))
+        return lambda start, stop: [
+            tables[client - start].zero_().index_add_(0, self.tokens[client], self.values[client])
+            for client in range(start, stop)
+        ]
+
+    def without(self, clients: Tensor) -> "Scattered":
+        return replace(self, values=_zeroed(self.values, clients))
+
+    def squared_norms(self) -> Tensor:
+        own = (self.values[client, :length] for client, length in enumerate(self.lengths))
+        return torch.stack([values.square().sum() for values in own])
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        table = self.values.new_zeros(self.rows, self.values.shape[2])
+        return table.index_put_((self.tokens,), self.values * weights[:, None, None], True).view(-1)
+
+
+Piece = Formed | Factored | Scattered
 
 
 def _zeroed(values: Tensor, clients: Tensor) -> Tensor:

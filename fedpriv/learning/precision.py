@@ -1,4 +1,7 @@
-"""Matrix products that keep float32's precision, whatever torch has been told to trade away."""
+"""Where float32 must keep its precision, whatever torch has been told, and where it need not."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -19,3 +22,14 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cpu and not _cpu_rounds_coarsely():
         return left @ right
     return (left.double() @ right.double()).float()
+
+
+@contextmanager
+def without_denormals() -> Iterator[None]:
+    """Numbers below 1e-38, which fading gradients reach, count as zero. They are slow to use."""
+    already = not torch.tensor(1e-30).mul(1e-10).view(torch.int32)
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(already)

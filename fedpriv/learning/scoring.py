@@ -23,13 +23,13 @@ Scorer = Callable[[Tensor], Tensor]
 def predict_scores(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> Tensor:
     """The model's outputs, shaped (rows, outputs), for inputs in their stored form."""
     with _scorer(model, schema) as score:
-        return _in_chunks(score, schema, stored)
+        return _joined(score, schema, stored)
 
 
-def quick_scores(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> Tensor:
-    """The same for test metrics, which are outside the guarantee and so may trust a trial."""
+def quick_scores(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> Iterator[Tensor]:
+    """The same in chunks, for test metrics. Those are outside the guarantee, so trust a trial."""
     with _scorer(model, schema, trusting=True) as score:
-        return _in_chunks(score, schema, stored)
+        yield from _chunks(score, schema, stored)
 
 
 def probabilities(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> NDArray[np.float64]:
@@ -45,15 +45,17 @@ def probabilities(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> NDA
             return score(rows).reshape(len(rows), -1).masked_fill(failed[:, None], torch.nan)
 
     with _scorer(model, schema) as score:
-        return _in_chunks(forgiving, schema, stored).double().softmax(-1).numpy()
+        return _joined(forgiving, schema, stored).double().softmax(-1).numpy()
 
 
-def _in_chunks(score: Scorer, schema: Schema, stored: NDArray[Any]) -> Tensor:
-    chunks = [
-        score(torch.from_numpy(schema.prepare(stored[start : start + _ROWS_AT_ONCE])))
-        for start in range(0, len(stored), _ROWS_AT_ONCE)
-    ]
-    return (torch.cat(chunks) if chunks else torch.empty(0)).reshape(-1, schema.outputs)
+def _chunks(score: Scorer, schema: Schema, stored: NDArray[Any]) -> Iterator[Tensor]:
+    for start in range(0, len(stored), _ROWS_AT_ONCE):
+        inputs = torch.from_numpy(schema.prepare(stored[start : start + _ROWS_AT_ONCE]))
+        yield score(inputs).reshape(-1, schema.outputs)
+
+
+def _joined(score: Scorer, schema: Schema, stored: NDArray[Any]) -> Tensor:
+    return torch.cat([torch.empty(0, schema.outputs), *_chunks(score, schema, stored)])
 
 
 def _works(score: Scorer, rows: Tensor) -> bool:

@@ -12,6 +12,10 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: value for name, value in model.named_parameters() if value.requires_grad}
 
 
+def shapes_of(model: nn.Module) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(value.shape) for value in trainable(model).values())
+
+
 def get_weights(model: nn.Module) -> Vector:
     return (
         torch.cat([value.detach().reshape(-1) for value in trainable(model).values()]).cpu().numpy()

@@ -11,17 +11,15 @@ from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError, notice
 from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.plan.frozen import Plan
+from fedpriv.plan.rates import default_rate
+from fedpriv.plan.recipe import Recipe, recipe_defaults, recipe_for
 from fedpriv.trust import TRUST_MODELS, resolve_trust
 from fedpriv.trust.seams import PrivacyPlan, Shape, TrustModel
 
 _MOST_CLIENTS = 2**32 - 1
 _DEFAULT_PASSES = 5
-# How far, in norm, the default learning rate expects the weights to have to move.
-_DISTANCE = 8.0
-_ADAM_RATE = 0.02
-# Tables are badly conditioned, which momentum suits. These distances are multiples of the above.
+# Tables are badly conditioned, which momentum suits.
 _TABLE_MOMENTUM = 0.8
-_TABLE_DISTANCES = {"classification": 2.0, "regression": 0.5}
 # Values that a node should compute in a round, for its message to be worth sending.
 _WORK_PER_NODE = 1.5e7
 _MOST_NODES = 64
@@ -44,21 +42,33 @@ def make_plan(
 
     A resumed run passes the `noise` that it began with. `most_rate` caps the default rate.
     """
-    trust = resolve_trust(config.privacy)
+    trust, recipe = resolve_trust(config.privacy), recipe_for(config, schema)
+    if trust.adjacency and not recipe.clip.protects:
+        raise InputError(
+            f'privacy.clip is "none", but {config.privacy.mechanism} can hide only updates of a '
+            'bounded size. Set it to a number or "adaptive", or set privacy.mechanism = "none"'
+        )
     config = config.replace(
         _privacy_defaults(config.privacy, trust, clients)
-        | _schedule_defaults(config, trust, clients, schema)
+        | _schedule_defaults(config, trust, clients)
+        | recipe_defaults(config, recipe)
+        | {"training.momentum": _momentum(config, recipe, schema)}
     )
-    shape = _shape(config, trust, clients, dim, node_sizes)
-    privacy = trust.plan(config.privacy, shape, noise)
-    rate = _learning_rate(config, privacy, schema, most_rate)
+    shape = _shape(config, trust, recipe, clients, dim, node_sizes)
+    privacy = trust.plan(
+        config.privacy.model_copy(update={"clip": recipe.clip.bound}), shape, noise
+    )
+    rate = config.training.learning_rate or min(
+        most_rate, default_rate(config, recipe, privacy, schema)
+    )
+    _decay(config, rate)
     config = config.replace({"data.nodes": shape.nodes, "training.learning_rate": rate})
     if privacy.guarantee and (weak := weak_delta(privacy.guarantee.delta, clients)):
         notice(weak)
     if warn:
         _warn_if_swamped(privacy)
     cohort, rounds = shape.clients_per_round, shape.rounds
-    return Plan(config, clients, cohort, rounds, dim, shape.nodes, trust, privacy)
+    return Plan(config, clients, cohort, rounds, dim, shape.nodes, trust, privacy, recipe)
 
 
 def unused_keys(privacy: PrivacyConfig, trust: TrustModel) -> list[str]:
@@ -81,9 +91,7 @@ def _privacy_defaults(privacy: PrivacyConfig, trust: TrustModel, clients: int) -
     return {f"privacy.{key}": value for key, value in filled.items()}
 
 
-def _schedule_defaults(
-    config: Config, trust: TrustModel, clients: int, schema: Schema | None
-) -> Filled:
+def _schedule_defaults(config: Config, trust: TrustModel, clients: int) -> Filled:
     training = config.training
     population = max(clients, config.data.clients or 0)
     if population > _MOST_CLIENTS:
@@ -101,37 +109,49 @@ def _schedule_defaults(
     rounds = rounds or max(1, visits // cohort)
     if training.warmup_rounds >= rounds:
         raise InputError(f"training.warmup_rounds must be below the run's {rounds} rounds")
-    momentum = training.momentum
-    if momentum is None:
-        momentum = _TABLE_MOMENTUM * bool(schema and schema.curvature) if _is_sgd(config) else 0.9
     return {
         "training.rounds": rounds,
         "training.clients_per_round": cohort,
-        "training.momentum": momentum,
         "training.eval_every": training.eval_every or max(1, rounds // 10),
     }
 
 
+def _momentum(config: Config, recipe: Recipe, schema: Schema | None) -> float | None:
+    if config.training.momentum is not None:
+        return config.training.momentum
+    on_gradients = recipe.rule.linear and not recipe.algorithm.sends_change
+    if on_gradients and schema and schema.curvature:
+        return _TABLE_MOMENTUM
+    return recipe.rule.default_momentum
+
+
 def _shape(
-    config: Config, trust: TrustModel, clients: int, dim: int, node_sizes: Sequence[int] | None
+    config: Config,
+    trust: TrustModel,
+    recipe: Recipe,
+    clients: int,
+    dim: int,
+    node_sizes: Sequence[int] | None,
 ) -> Shape:
     training = config.training
     assert training.rounds is not None and training.clients_per_round is not None
     # Where validation took clients, rounds shrink alike, so that nobody reports more often.
     cohort = max(1, training.clients_per_round * clients // max(clients, config.data.clients or 0))
-    work = dim * (4 if trust.sends_reports else 1)
+    work, linear = dim * (4 if trust.sends_reports else 1), recipe.rule.linear
+    if recipe.algorithm.sends_change:  # many steps, but a node still needs clients to put together
+        work = max(work, min(16 * dim, 10**6))
     nodes = config.data.nodes or trust.default_nodes or _default_nodes(cohort, work)
-    decay: float | None = _decay(config, training.learning_rate or 0) if _is_sgd(config) else 1.0
+    decay: float | None = _decay(config, training.learning_rate or 0) if linear else 1.0
     constant = training.schedule == "constant" and not training.warmup_rounds
     return Shape(
         clients,
         cohort,
         training.rounds,
-        dim,
+        recipe.training.length(dim),
         min(nodes, clients),
-        momentum=(training.momentum or 0.0) * _is_sgd(config),
+        momentum=(training.momentum or 0.0) * linear,
         decay=None if training.weight_decay and training.learning_rate is None else decay,
-        plain_steps=_is_sgd(config) and constant,
+        plain_steps=linear and constant,
         dropout=training.dropout,
         node_sizes=tuple(node_sizes) if node_sizes else None,
     )
@@ -143,35 +163,11 @@ def _default_nodes(cohort: int, work_per_client: int) -> int:
     return int(min(cohort, 2 ** int(math.log2(worthwhile))))
 
 
-def _is_sgd(config: Config) -> bool:
-    return config.training.optimizer == "sgd"
-
-
 def _decay(config: Config, learning_rate: float) -> float:
     decay = 1 - learning_rate * config.training.weight_decay
     if decay <= 0:
         raise InputError("training.learning_rate × weight_decay must be below 1: lower one of them")
     return decay
-
-
-def _learning_rate(
-    config: Config, privacy: PrivacyPlan, schema: Schema | None, most: float
-) -> float:
-    """By default the step of SGD's classic bound: distance ÷ (noisy gradient norm × √rounds)."""
-    training, rounds = config.training, privacy.shape.rounds
-    rate = training.learning_rate
-    if rate is None and not _is_sgd(config):
-        rate = _ADAM_RATE
-    if rate is None:
-        norm = config.privacy.clip * math.hypot(1, privacy.noise_to_signal * rounds**0.5)
-        momentum = training.momentum or 0
-        rate = _DISTANCE * (1 - momentum) / norm / rounds**0.5
-        if schema and schema.curvature:
-            stable = 1.8 * (1 + momentum) / schema.curvature  # SGD oscillates from a factor of 2
-            rate = min(rate * _TABLE_DISTANCES[schema.task], stable)
-        rate = min(most, float(f"{rate:.2g}"))
-    _decay(config, rate)
-    return rate
 
 
 def _warn_if_swamped(privacy: PrivacyPlan) -> None:

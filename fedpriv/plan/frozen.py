@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from fedpriv.config import Config
-from fedpriv.learning.optimizers import ServerOptimizer
+from fedpriv.learning.optimizers import ServerOptimizer, Shapes
 from fedpriv.noise.samplers import Sampler
 from fedpriv.numerics.randomness import Key
+from fedpriv.plan.recipe import Recipe
 from fedpriv.trust.seams import PrivacyPlan, TrustModel
-from fedpriv.wire import LocalTraining, Terms
+from fedpriv.wire import Terms
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Plan:
     nodes: int
     trust: TrustModel
     privacy: PrivacyPlan
+    recipe: Recipe
 
     @property
     def secret_schedule(self) -> bool:
@@ -31,31 +33,25 @@ class Plan:
         """The server's own. It is not used where the nodes choose their clients."""
         return self.privacy.sampler.keyed(key.derive("schedule"))
 
-    def optimizer(self) -> ServerOptimizer:
+    def optimizer(self, shapes: Shapes = ()) -> ServerOptimizer:
         training = self.config.training
         assert training.learning_rate is not None
         return ServerOptimizer(
             self.rounds,
             training.learning_rate,
-            training.optimizer,
+            self.recipe.rule,
             training.momentum or 0.0,
             training.weight_decay,
             training.schedule,
             training.warmup_rounds,
+            shapes,
         )
 
     def terms(self, key: Key) -> Terms:
         """What nodes are told. Its run id and frame seed reveal nothing of `key`."""
-        training = self.config.training
         return Terms(
             run=f"{key.public_seed('run'):016x}",
             encoding=self.privacy.encoding(key),
-            training=LocalTraining(
-                model=self.config.model.name,
-                model_options=self.config.model.options,
-                local_steps=training.local_steps,
-                local_learning_rate=training.local_learning_rate,
-                batch_size=training.batch_size or 1,
-            ),
+            training=self.recipe.training,
             guarantee=self.privacy.guarantee,
         )

@@ -18,7 +18,7 @@ def publish(folder: RunFolder, model: ModelConfig, schema: Schema) -> None:
         folder,
         {
             "format": FORMAT,
-            "architecture": {"name": model.name, "options": model.options},
+            "architecture": model.model_dump(exclude_none=True),
             "schema": schema.to_json(),
             "weights_sha256": folder.read_summary()["model_sha256"],
         },

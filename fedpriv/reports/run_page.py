@@ -20,6 +20,12 @@ REPORT_FILE = "report.html"
 
 _METRICS = {"accuracy": "Accuracy", "auc": "AUC", "rmse": "RMSE", "loss": "Loss"}
 _PLOTTED = {"accuracy": "Test accuracy", "rmse": "Test RMSE", "loss": "Test loss"}
+_TUNED_BY = {
+    "train_loss": (Axis("Training loss"), "The clients' mean loss along their steps."),
+    "median_norm": (Axis("Median norm", log=True), "The median norm of an update before clipping."),
+    "clip": (Axis("Clip", log=True), "The adaptive clip."),
+    "clipped": (Axis("Share clipped", percent=True), "The share of updates that were clipped."),
+}
 _BYTE_UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 1.0))
 _STAGES = ("before", "after")
 
@@ -113,20 +119,40 @@ def _figures(run: _Run) -> dict[str, object]:
     unit, size = _byte_unit(summary["uplink_bytes"])
     return {
         **quality,
+        **_spread(summary.get("by_client")),
         "Trust": privacy["trust"],
         "Mechanism": privacy["mechanism"],
         "ε": privacy["epsilon"],
         "δ": privacy["delta"],
         "Clients": summary["clients"],
         "Rounds": summary["rounds"],
-        "Reports": summary["reports"],
-        "Bits a report": summary["bits_per_report"],
+        **_traffic(summary),
         "Coins per report": "needed" if privacy.get("report_coins") else None,
         "Uplink": f"{summary['uplink_bytes'] / size:.4g} {unit}",
         "Failed clients": summary.get("failed_clients") or None,
         "Absent nodes": summary.get("absent_nodes") or None,
         "Dropped payloads": summary.get("dropped_payloads") or None,
     }
+
+
+def _traffic(summary: dict[str, Any]) -> dict[str, int | None]:
+    """Two figures whose product is the uplink: of clients' reports, or of nodes' sums."""
+    bits, summed = summary["bits_per_report"], summary["privacy"].get("epsilon_per_report") is None
+    return {
+        "Updates": summary["reports"] if summed else None,
+        "Sums sent": 8 * summary["uplink_bytes"] // bits if summed else None,
+        "Bits a sum": bits if summed else None,
+        "Reports": None if summed else summary["reports"],
+        "Bits a report": None if summed else bits,
+    }
+
+
+def _spread(found: dict[str, Any] | None) -> dict[str, str | None]:
+    names = {"Deviation over test clients": "deviation", "Worst tenth of them": "worst_tenth"}
+    if found is None:
+        return dict.fromkeys(names)
+    form = ".1%" if found["metric"] == "accuracy" else ".4g"
+    return {label: format(found[name], form) for label, name in names.items()}
 
 
 def _results(runs: list[_Run]) -> dict[str, Any]:
@@ -159,6 +185,33 @@ def _curves(runs: list[_Run]) -> dict[str, Plot]:
             why = " A dot is the end of a run in which that never changed." * dots
             y = Axis(label, percent=metric == "accuracy")
             plots[f"{metric}-by-{key}"] = Plot(drawn, axis, y, caption=f"{label} {words}.{why}")
+    return plots | _by_client(runs) | _tuning(runs)
+
+
+def _by_client(runs: list[_Run]) -> dict[str, Plot]:
+    series: dict[str, list[Series]] = {}
+    for look, run in enumerate(runs):
+        if found := run.summary.get("by_client"):
+            ranks = [rank / (len(found["values"]) - 1) for rank in range(len(found["values"]))]
+            one = Series(run.name * (len(runs) > 1), ranks, found["values"], look=look)
+            series.setdefault(found["metric"], []).append(one)
+    return {
+        f"{metric}-by-client": Plot(
+            drawn,
+            Axis("Test clients, from worst to best", percent=True),
+            Axis(_PLOTTED[metric], percent=metric == "accuracy"),
+            caption=f"{_PLOTTED[metric]} for each test client.",
+        )
+        for metric, drawn in series.items()
+    }
+
+
+def _tuning(runs: list[_Run]) -> dict[str, Plot]:
+    plots = {}
+    for metric, (axis, caption) in _TUNED_BY.items():
+        series = [_series(runs, look, "round", 1.0, metric) for look in range(len(runs))]
+        if drawn := [one for one in series if any(one.y)]:
+            plots[f"{metric}-by-round"] = Plot(drawn, Axis("Round"), axis, caption=caption)
     return plots
 
 

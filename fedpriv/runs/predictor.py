@@ -26,6 +26,7 @@ from fedpriv.files import read_bytes
 from fedpriv.learning import metrics
 from fedpriv.learning.isolation import private_copy
 from fedpriv.learning.models import OBJECT, build_model, checked
+from fedpriv.learning.objectives import objective_for
 from fedpriv.learning.scoring import predict_scores
 from fedpriv.runs.description import MODEL_FILE, read_description
 from fedpriv.runs.folder import RunFolder
@@ -49,6 +50,7 @@ class Predictor:
     _schema: Schema
     _calibration: NDArray[np.float64] | None
     _folder: RunFolder
+    _loss: str | None = None
 
     @property
     def classes(self) -> tuple[Any, ...]:
@@ -74,9 +76,12 @@ class Predictor:
 
         The run's test set is read again from where its config says that the data is.
         """
+        if self._loss:
+            _find_code(self._folder)
+        objective = objective_for(self._schema, self._loss)
         if rows is not None:
             examples = convert_held_out(self._read(rows), self._schema).held_out()
-            return metrics.evaluate(self.model, self._schema, examples)
+            return metrics.evaluate(self.model, self._schema, examples, objective)
         config = self._folder.as_begun(self._folder.read_config())
         federation = federate(load_dataset(config), config)
         if federation.schema != self._schema:
@@ -84,7 +89,7 @@ class Predictor:
                 f"the data or its bounds have changed since the run in {self._folder.path}. "
                 "Restore them, or pass the rows to evaluate"
             )
-        return metrics.evaluate(self.model, self._schema, federation.test)
+        return metrics.evaluate(self.model, self._schema, federation.test, objective)
 
     def _read(self, rows: Any, options: TableOptions | None = None) -> Table:
         reading = reading_for(self._schema, options or TableOptions(), predicting=True)
@@ -166,7 +171,7 @@ def load_predictor(run_dir: Path, model: nn.Module | None = None) -> Predictor:
     module = _rebuilt(folder, architecture, schema) if model is None else private_copy(model)
     module = checked(module, schema, trains=False)
     folder.read_weights(module)
-    return Predictor(module, schema, matrix, folder)
+    return Predictor(module, schema, matrix, folder, architecture.loss)
 
 
 def _rebuilt(folder: RunFolder, architecture: ModelConfig, schema: Schema) -> nn.Module:
@@ -176,7 +181,11 @@ def _rebuilt(folder: RunFolder, architecture: ModelConfig, schema: Schema) -> nn
             "call fedpriv.load(folder, model=...) with one like it"
         )
     if plugins.is_reference(architecture.name):
-        if folder.config_file.exists():
-            folder.read_config()  # which says where the code was
-        plugins.add_folder(Path.cwd())
+        _find_code(folder)
     return build_model(architecture.name, architecture.options, schema, trains=False)
+
+
+def _find_code(folder: RunFolder) -> None:
+    if folder.config_file.exists():
+        folder.read_config()  # which says where the code was
+    plugins.add_folder(Path.cwd())

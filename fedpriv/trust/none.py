@@ -27,7 +27,7 @@ class _Plan(PrivacyPlan):
         return SumServer(self.shape.dim, self.privacy.clip, self.sampler.expected_cohort, None)
 
     def caveats(self) -> list[str]:
-        return ["This run has no privacy: updates are clipped, but no noise is added."]
+        return ["This run has no privacy: no noise is added."]
 
 
 def _plan(privacy: PrivacyConfig, shape: Shape, stored: NoisePlan | None) -> PrivacyPlan:

@@ -9,6 +9,7 @@ from fedpriv.config import Config
 from fedpriv.errors import InputError
 from fedpriv.learning.metrics import evaluate
 from fedpriv.learning.models import OBJECT
+from fedpriv.learning.objectives import objective_for
 from fedpriv.numerics.randomness import Key
 from fedpriv.regression.solvers import Settings
 from fedpriv.runs.folder import RunFolder
@@ -114,7 +115,8 @@ def _restore_model(folder: RunFolder, task: Task, summary: dict[str, Any]) -> No
     if not task.calibration:
         raise InputError(f"found no calibration records for {folder.path}: {_BRING_A_FILE}")
     folder.read_weights(task.model)
-    loss = evaluate(task.model, task.schema, task.test)["loss"]
+    objective = objective_for(task.schema, task.config.model.loss)
+    loss = evaluate(task.model, task.schema, task.test, objective)["loss"]
     if not math.isclose(loss or 0.0, summary["loss"] or 0.0, rel_tol=1e-5):
         raise InputError(
             f"the model no longer has the test loss in {folder.summary_file}, so its data or its "

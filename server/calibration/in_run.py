@@ -11,6 +11,7 @@ import numpy as np
 from fedpriv.config import Config
 from fedpriv.data.examples import Examples, Schema
 from fedpriv.errors import InputError, notice
+from fedpriv.learning.objectives import objective_for
 from fedpriv.numerics.randomness import Key
 from fedpriv.runs.folder import RunFolder
 
@@ -25,7 +26,7 @@ _MOST_CLASSES = 1000
 
 
 def check_classification(schema: Schema) -> None:
-    if schema.task != "classification":
+    if not objective_for(schema).gives_probabilities:
         raise InputError("only a classifier can be calibrated: leave [calibration] out")
     if schema.outputs > _MOST_CLASSES:
         raise InputError(
@@ -64,7 +65,7 @@ def checked_calibration(config: Config, schema: Schema, records: Examples | None
 
 def predictions(model: "nn.Module", schema: Schema, examples: Examples) -> "Predictions":
     """Where the model's output is not finite, it counts as a uniform guess."""
-    from fedpriv.learning.metrics import probabilities
+    from fedpriv.learning.scoring import probabilities
     from fedpriv.server.calibration.job import Predictions
 
     found = probabilities(model, schema, examples.inputs)

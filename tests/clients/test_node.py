@@ -100,7 +100,7 @@ def test_small_chunks_give_the_reports_of_whole_rows(mechanism, examples):
     payload = SimulatedNodes(node, key)(request, get_weights(module))[RECORD_KEY]["payload"]
 
     learner, rng = node.learner(training), key.generator("batch", 1, 0)
-    batch = data.batch(slots, 1, examples, rng)
-    assert len(list(learner.chunks(batch, small=True))) > 2
+    chunks = [rows.numpy().copy() for rows in learner.train(data, slots, rng).chunks(small=True)]
+    assert len(chunks) > 2
     codec = local(mechanism).compressor(learner.dim).for_round(1)
-    assert payload == codec.encode(learner.updates(batch).numpy(), rng)
+    assert payload == codec.encode(np.concatenate(chunks), rng)

@@ -19,9 +19,9 @@ def numbered(rows, owners=None):
 
 def held_rows(data):
     clients = np.arange(data.clients)
-    size = int(data.partition.sizes(clients).max())
-    batch = data.batch(clients, 1, size, np.random.default_rng(0))
-    return [x[0, s[0] > 0, 0].astype(int) for x, s in zip(batch.inputs, batch.shares, strict=True)]
+    sizes = data.partition.sizes(clients)
+    rows = data.partition.rows(clients, np.arange(sizes.max())[None])
+    return [data.examples.inputs[own[:size], 0] for own, size in zip(rows, sizes, strict=True)]
 
 
 @given(st.sampled_from(["iid", "dirichlet", "resample", "natural"]), st.integers(0, 99))
@@ -57,17 +57,19 @@ def test_resampled_clients_keep_their_rows_and_cover_the_set_evenly():
     data = {"partition": "resample", "clients": 10**9, "examples_per_client": 2}
     train = federate(numbered(125), load_config({"data": data})).train
     clients = np.arange(0, 10**9, 20_000)
-    first, second = (train.batch(clients, 1, 2, np.random.default_rng(s)).inputs for s in (0, 1))
+    first, second = (train.partition.rows(clients, np.arange(2)[None]) for _ in range(2))
     assert np.array_equal(first, second)
     counts = np.unique(first, return_counts=True)[1]
     assert len(counts) == 100 and np.abs(counts - 1000).max() < 150
 
 
-def test_a_large_client_gives_each_example_equally_often():
-    train = federate(numbered(25), load_config({"data": {"clients": 1}})).train
-    picks = train.batch(np.array([0]), 4000, 7, np.random.default_rng(0)).inputs[0, :, :, 0]
-    assert all(len(set(step)) == 7 for step in picks)
-    assert np.unique(picks, return_counts=True)[1] == pytest.approx(np.full(20, 1400), rel=0.1)
+def test_test_rows_are_dealt_to_clients_like_the_training_ones():
+    def labels_a_client(**data):
+        test = federate(numbered(5000), load_config({"data": {"clients": 200, **data}})).test
+        assert np.bincount(test.clients).tolist() == [20] * 50
+        return np.mean([len(set(test.targets[test.clients == c])) for c in range(50)])
+
+    assert labels_a_client(partition="dirichlet", alpha=0.05) < 4 < 8 < labels_a_client()
 
 
 def test_too_many_clients_for_the_data_names_resample():

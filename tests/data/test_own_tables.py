@@ -15,6 +15,8 @@ from fedpriv.data.examples import Schema
 from fedpriv.data.federation import federate
 from fedpriv.data.schemas import declared_bounds, table_schema
 from fedpriv.data.sources import load_dataset
+from fedpriv.learning.algorithms import LocalSteps
+from fedpriv.learning.objectives import objective_for
 
 
 def divided(config_file, **overrides):
@@ -22,9 +24,15 @@ def divided(config_file, **overrides):
     return federate(load_dataset(config), config)
 
 
+def first_batch(data, size):
+    clients = np.arange(data.clients)
+    positions = LocalSteps(batch_size=size).positions(data.partition.sizes(clients), clients)
+    return data.batch(clients, positions, clients)
+
+
 def every_batch(data):
-    batch = data.batch(np.arange(data.clients), 1, 4, np.random.default_rng(0))
-    parts = (batch.inputs, batch.targets, batch.shares)
+    batch = first_batch(data, 4)
+    parts = (batch.inputs(), batch.targets, batch.shares)
     return np.hstack([part.reshape(data.clients, -1) for part in parts])
 
 
@@ -86,7 +94,7 @@ def test_a_row_without_a_target_has_no_weight(orders, tmp_path, notices):
     data = load_config(orders(tmp_path)).data
     stored = json.dumps(table_schema(data, declared_bounds(data)).to_json())
     owned, ids = read_owner(path, Schema.from_json(json.loads(stored)), "customer", TableOptions())
-    batch = owned.batch(np.arange(2), 1, 2, np.random.default_rng(0))
+    batch = first_batch(owned, 2)
     assert ids == ["007", "7"]
     assert batch.shares.tolist() == [[[0, 1]], [[0, 0]]] and batch.targets[0, 0, 1] == 1
     assert batch.empty.tolist() == [False, True]
@@ -148,8 +156,9 @@ def test_declared_bounds_leave_no_caveat(orders, tmp_path):
 def test_regression_targets_are_clipped_for_training_only(orders, tmp_path):
     config = orders(tmp_path, edit=lambda columns: columns.update(total=[1000] * 600))
     federation = divided(config, data__target="total")
-    batch = federation.train.batch(np.arange(5), 1, 1, np.random.default_rng(0))
-    assert set(batch.targets.flat) == {1} and set(federation.test.targets) == {3}
+    targets = first_batch(federation.train, 1).targets
+    trained = objective_for(federation.schema).training_targets(targets)
+    assert set(trained.flat) == {1} and set(federation.test.targets) == {3}
 
 
 def test_held_out_files_must_hold_other_clients(orders, tmp_path, notices):

@@ -8,7 +8,7 @@ import pytest
 
 from fedpriv.experiments.audit.compressor import Audit
 from fedpriv.experiments.audit.evidence import gaussian_bound
-from fedpriv.learning.learner import Learner
+from fedpriv.learning.learner import Cohort
 from fedpriv.noise.samplers.fixed import Fixed
 from fedpriv.noise.samplers.sampler import Sampler
 from fedpriv.noise.streams import NoiseStream
@@ -116,11 +116,11 @@ def test_a_shortfall_too_small_for_the_bound_is_measured(audit, monkeypatch, set
 
 @pytest.mark.parametrize(("factor", "words"), [(1e9, "sent more than"), (2, "at least 1.")])
 def test_a_missing_or_loose_clip_is_caught(audit, monkeypatch, factor, words):
-    clipped_sum = Learner.clipped_sum
+    clipped_sum = Cohort.clipped_sum
     monkeypatch.setattr(
-        Learner,
+        Cohort,
         "clipped_sum",
-        lambda self, batch, clip, *rest: clipped_sum(self, batch, factor * clip, *rest),
+        lambda self, clip: clipped_sum(self, factor * clip),
     )
     assert words in failures(audit())
 

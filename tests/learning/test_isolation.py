@@ -9,9 +9,11 @@ import pytest
 import torch
 from torch import nn
 
-from fedpriv.data.client_data import Batch
+from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Examples, Schema
+from fedpriv.data.partitions import iid
 from fedpriv.errors import InputError
+from fedpriv.learning.algorithms import LocalEpochs, LocalSteps
 from fedpriv.learning.learner import Learner
 from fedpriv.learning.metrics import evaluate
 from fedpriv.learning.models import checked
@@ -105,9 +107,13 @@ class Harmless(nn.Linear):
         return super().forward(inputs * self.masks.setdefault(inputs.shape[1], torch.ones(4)))
 
 
-def batch_of(inputs, steps=1):
-    inputs = np.repeat(inputs[:, None, None], steps, 1)
-    return Batch(inputs, np.zeros(inputs.shape[:3], np.int64), np.ones(inputs.shape[:3], "f4"))
+def updates(learner, inputs):
+    """Each entry of `inputs` is a client's one example or, with an axis more, its examples."""
+    clients, flat = len(inputs), inputs.reshape(-1, 4)
+    examples = Examples(flat, np.zeros(len(flat), np.int64))
+    data = ClientData(learner.job.schema, examples, iid(np.arange(len(flat)), clients))
+    cohort = learner.train(data, np.arange(clients), np.random.default_rng(0))
+    return torch.cat([rows.clone() for rows in cohort.chunks()])
 
 
 def rows(count=6):
@@ -138,32 +144,33 @@ def test_a_finished_runs_model_opens_whatever_it_remembers():
 @pytest.mark.parametrize("where", [*PLACES, "generators"])
 def test_state_that_only_real_data_triggers_reaches_no_other_client(where):
     model = checked(Remembers(where, threshold=1e6), TABLE)
-    learner, inputs = Learner(model, TABLE, 1, 0.1), rows()
+    learner, inputs = Learner(model, TABLE, LocalSteps()), rows()
     learner.load(get_weights(model))
-    clean, scores = learner.updates(batch_of(inputs)), predict_scores(model, TABLE, inputs)
+    clean, scores = updates(learner, inputs), predict_scores(model, TABLE, inputs)
     inputs[1] = 1e7
-    assert torch.equal(learner.updates(batch_of(inputs))[2:], clean[2:])
+    assert torch.equal(updates(learner, inputs)[2:], clean[2:])
     assert torch.equal(predict_scores(model, TABLE, inputs)[2:], scores[2:])
     evaluate(model, TABLE, Examples(inputs, np.zeros(6, np.int64)))
-    assert torch.equal(learner.updates(batch_of(rows())), clean)
+    assert torch.equal(updates(learner, rows()), clean)
     assert torch.equal(predict_scores(model, TABLE, rows()), scores)
 
 
 def test_rows_that_grow_past_max_norm_in_training_are_not_rewritten_for_others():
     model = checked(Bag(max_norm=100.0), TOKENS)
-    learner, weights = Learner(model, TOKENS, 1, 0.1), 100 * get_weights(model)
+    learner, weights = Learner(model, TOKENS, LocalSteps()), 100 * get_weights(model)
     learner.load(weights)
-    learner.updates(batch_of(np.arange(24).reshape(6, 4)))
-    assert np.array_equal(get_weights(learner.model), weights)
+    updates(learner, np.arange(24).reshape(6, 4))
+    assert np.array_equal(get_weights(learner.job.model), weights)
 
 
 @pytest.mark.parametrize("token", [301, -2])
 def test_a_token_outside_the_table_reads_no_other_clients_table(token):
-    learner = Learner(checked(Bag(), TOKENS), TOKENS, 2, 0.5)
-    batch = batch_of(np.tile([1, 2, 298, 299], (3, 1)), steps=2)
-    clean = learner.updates(batch)
-    batch.inputs[1, 1] = token
-    found = learner.updates(batch)
+    algorithm = LocalEpochs(epochs=1, max_examples=8, rate=0.5)
+    learner = Learner(checked(Bag(), TOKENS), TOKENS, algorithm)
+    tokens = np.tile([1, 2, 298, 299], (3, 8, 1))
+    clean = updates(learner, tokens)
+    tokens[1, 3] = token
+    found = updates(learner, tokens)
     assert torch.equal(found[::2], clean[::2]) and not found[1].any()
 
 
@@ -208,7 +215,7 @@ class Squeezes(nn.Linear):
 )
 def test_a_model_whose_state_carries_no_data_trains(build, notices):
     model = checked(build(), TABLE)
-    assert Learner(model, TABLE, 1, 0.1).updates(batch_of(rows())).norm(dim=1).min() > 0
+    assert updates(Learner(model, TABLE, LocalSteps()), rows()).norm(dim=1).min() > 0
     with torch.no_grad():
         together = model(torch.from_numpy(rows()))
     assert torch.allclose(predict_scores(model, TABLE, rows()), together, atol=1e-6)

@@ -1,3 +1,5 @@
+"""Every way of computing updates equals a plain PyTorch loop."""
+
 import copy
 
 import numpy as np
@@ -7,121 +9,230 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedpriv.data.client_data import Batch
-from fedpriv.data.examples import Schema
-from fedpriv.learning.learner import Health, Learner
+from fedpriv.data.client_data import ClientData
+from fedpriv.data.examples import Examples, Schema
+from fedpriv.data.partitions import Listed
+from fedpriv.learning.algorithms import LocalEpochs, LocalSteps
+from fedpriv.learning.health import Health
+from fedpriv.learning.learner import Learner
 from fedpriv.learning.models import build_model, checked
 from fedpriv.learning.weights import get_weights, set_weights
 
-IMAGES = Schema("classification", (2, 9, 11), (0, 1, 2))
+IMAGES = Schema("classification", (2, 18, 22), (0, 1, 2))
+TOKENS = Schema("classification", (5,), (0, 1, 2), integer_inputs=True)
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 
-class Opaque(nn.Module):
-    """Not a plain stack, so it takes the `torch.func` path; or the loop, if it branches."""
+class Own(nn.Module):
+    """Not a plain stack. It has a frozen layer, one wide enough to share, and an idle one."""
 
-    def __init__(self, branches):
+    def __init__(self, kind):
         super().__init__()
-        self.branches = branches
-        self.frozen = nn.Linear(198, 5).requires_grad_(False)
-        self.head = nn.Linear(5, 3)
+        self.kind = kind
+        self.frozen = nn.Conv2d(2, 2, 3, padding=1).requires_grad_(False)
+        self.wide, self.idle, self.head = nn.Linear(792, 90), nn.Linear(1, 1), nn.Linear(90, 3)
 
     def forward(self, inputs):
-        features = self.frozen(inputs.flatten(1))
-        return self.head(-features if self.branches and inputs.sum() > 1e9 else features)
+        features = self.wide(self.frozen(inputs).view(len(inputs), -1)).relu_()
+        if self.kind == "branches" and inputs.sum() > 1e9:
+            features = -features
+        if self.kind == "reuses":
+            features = features + self.wide.weight[:, 0]
+        return self.head(nn.functional.dropout(features, 0.5, self.training))
+
+
+class Text(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+        self.table, self.head = nn.Embedding(9000, 8, padding_idx=0), nn.Linear(8, 3)
+        self.cells = nn.LSTM(8, 8, batch_first=True) if kind == "recurrent" else None
+
+    def forward(self, tokens):
+        vectors = self.table(tokens)
+        return self.head(self.cells(vectors)[0][:, -1] if self.cells else vectors.mean(1))
 
 
 def model_named(name):
     torch.manual_seed(0)
-    if name in ("vmap", "loop"):
-        return checked(Opaque(name == "loop"), IMAGES)
-    model = build_model(name, {}, IMAGES)
-    set_weights(model, get_weights(model) + 0.05 * torch.randn(len(get_weights(model))).numpy())
-    return model
+    if name in ("embedding", "recurrent"):
+        return checked(Text(name), TOKENS), TOKENS
+    if name in ("own", "branches", "reuses"):
+        return checked(Own(name), IMAGES), IMAGES
+    model = build_model(name, {"hidden": 90} if name == "mlp" else {}, IMAGES)
+    set_weights(model, get_weights(model) + 0.01 * torch.randn(len(get_weights(model))).numpy())
+    return model, IMAGES
 
 
-def random_batch(clients, steps, examples, seed=0):
-    rng, shape = np.random.default_rng(seed), (clients, steps, examples)
-    held = rng.integers(1, examples + 1, (clients, 1, 1))
-    shares = np.broadcast_to((np.arange(examples) < held) / held, shape).astype(np.float32)
-    inputs = rng.standard_normal((*shape, *IMAGES.input_shape), np.float32)
-    return Batch(inputs, rng.integers(0, 3, shape), shares)
+MODELS = ["linear", "mlp", "convnet", "own", "branches", "reuses", "embedding", "recurrent"]
 
 
-def plain_sgd(model, batch, rate):
-    """Each client trains its own copy, with torch's optimiser."""
-    rows = []
-    for inputs, targets, shares in zip(batch.inputs, batch.targets, batch.shares, strict=True):
-        own = copy.deepcopy(model).double()
-        optimizer = torch.optim.SGD([p for p in own.parameters() if p.requires_grad], rate)
-        for x, y, real in zip(inputs, targets, shares > 0, strict=True):
+def clients_of(schema, sizes, seed=0):
+    rng, shape = np.random.default_rng(seed), (sum(sizes), *schema.input_shape)
+    inputs = rng.integers(0, 12, shape) if schema.integer_inputs else rng.normal(0, 1, shape)
+    examples = Examples(inputs, rng.integers(0, 3, len(inputs)))
+    return ClientData(schema, examples, Listed(np.arange(len(inputs)), np.cumsum([0, *sizes])))
+
+
+def cohort(learner, data, health=None, seed=0):
+    return learner.train(data, np.arange(data.clients), np.random.default_rng(seed), health)
+
+
+def updates(learner, data, health=None, seed=0):
+    return torch.cat([rows.clone() for rows in cohort(learner, data, health, seed).chunks()]).cpu()
+
+
+def plain_loop(model, data, algorithm):
+    """Each client trains its own copy with torch's optimiser, on the batches that it drew."""
+    clients = np.arange(data.clients)
+    seeds = (np.random.default_rng(0).random(data.clients) * 2**53).astype(np.int64)
+    positions = algorithm.positions(data.partition.sizes(clients), seeds)
+    for first, batches in zip(data.partition.offsets, positions, strict=False):
+        own, losses = copy.deepcopy(model).double(), []
+        optimizer = torch.optim.SGD(own.parameters(), algorithm.rate, algorithm.momentum)
+        for batch in (batch[batch >= 0] for batch in batches if batch[0] >= 0):
+            chosen = data.examples.take(first + batch)
             optimizer.zero_grad()
-            scores = own(torch.tensor(x[real]).double())
-            nn.functional.cross_entropy(scores, torch.tensor(y[real])).backward()
+            scores = own(torch.tensor(chosen.inputs))
+            loss = nn.functional.cross_entropy(scores, torch.tensor(chosen.targets))
+            pairs = zip(own.parameters(), model.parameters(), strict=True)
+            away = sum((now - start.detach()).square().sum() for now, start in pairs)
+            (loss + algorithm.proximal / 2 * away).backward()
             optimizer.step()
-        rows.append((get_weights(own) - get_weights(model)) / (rate * len(inputs)))
-    return np.array(rows)
+            losses.append(loss.item())
+        change = get_weights(own) - get_weights(model)
+        steps = 1 if isinstance(algorithm, LocalEpochs) else algorithm.rate * len(losses)
+        yield change / steps, np.mean(losses)
 
 
-MODELS = ["linear", "mlp", "convnet", "vmap", "loop"]
+ALGORITHMS = {
+    "one example": LocalSteps(),
+    "one gradient": LocalSteps(batch_size=3),
+    "steps": LocalSteps(steps=3, batch_size=2, momentum=0.5),
+    "fedavg": LocalEpochs(epochs=2, max_examples=100, batch_size=4),
+    "fedprox": LocalEpochs(epochs=2, max_examples=9, batch_size=2, momentum=0.8, proximal=3.0),
+    "full batches": LocalEpochs(epochs=3, max_examples=4096, batch_size=4096, proximal=1.0),
+}
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(("steps", "examples"), [(1, 1), (1, 3), (1, 5), (3, 2)])
-def test_updates_and_clipped_sums_match_plain_training(name, steps, examples):
-    model, batch = model_named(name), random_batch(6, steps, examples)
-    learner = Learner(model, IMAGES, steps, 0.01)
-    assert bool(learner.loop_reason) == (name == "loop")
-    expected = plain_sgd(model, batch, 0.01)
-    assert np.abs(learner.updates(batch).numpy() - expected).max() < 1e-4
+@pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=ALGORITHMS)
+def test_updates_and_clipped_sums_match_plain_training(name, algorithm, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, schema = model_named(name)
+    data, health = clients_of(schema, [3, 1, 70, 8, 2, 13]), Health()
+    learner = Learner(model, schema, algorithm, device=device)
+    expected, losses = map(np.array, zip(*plain_loop(model, data, algorithm), strict=True))
+    assert np.abs(updates(learner, data, health).numpy() - expected).max() < 1e-5
     norms = np.linalg.norm(expected, axis=1)
-    clip = float(np.median(norms))
-    clipped = np.minimum(1, clip / norms) @ expected
-    assert np.linalg.norm(learner.clipped_sum(batch, clip).numpy() - clipped) < 1e-3 * clip
+    assert np.frombuffer(health.norms, "<f4") == pytest.approx(norms, rel=1e-3)
+    assert np.frombuffer(health.losses, "<f4") == pytest.approx(losses, abs=1e-4)
+    for clip in (float(np.median(norms)), 1e12):
+        found = cohort(learner, data).clipped_sum(clip).cpu().numpy()
+        clipped = np.minimum(1, clip / norms) @ expected
+        assert np.linalg.norm(found - clipped) < 1e-3 * np.median(norms)
 
 
-def corrupt(batch, client, how):
-    batch = batch.take(np.arange(len(batch)))
-    if how == "raises":
-        batch.targets[client] = 99
-    elif how == "empty":
-        batch.shares[client] = 0
+@pytest.mark.parametrize(
+    ("name", "copied"),
+    [("mlp", 363), ("own", 365), ("embedding", 27), ("reuses", 71_645), ("recurrent", None)],
+)
+def test_wide_layers_and_large_tables_are_shared_unless_they_have_another_use(name, copied):
+    methods = Learner(*model_named(name), ALGORITHMS["fedavg"]).methods
+    assert (methods.together and methods.together.copied) == copied
+    assert not methods.loop_reason
+
+
+def test_a_model_that_branches_runs_in_the_loop_and_says_why():
+    assert "control flow" in Learner(*model_named("branches"), LocalSteps()).methods.loop_reason
+
+
+def test_a_small_rate_does_not_lose_the_mean_gradient():
+    model, schema = model_named("recurrent")
+    data = clients_of(schema, [2, 2])
+    slow, single = LocalSteps(steps=3, batch_size=2, rate=1e-12), LocalSteps(batch_size=2)
+    assert torch.allclose(*(updates(Learner(model, schema, a), data) for a in (slow, single)))
+
+
+@pytest.mark.parametrize("name", ["own", "branches"])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_dropout_is_an_option_and_follows_each_clients_own_stream(name, steps):
+    model, schema = model_named(name)
+    data, state = clients_of(schema, [2, 2, 2]), torch.get_rng_state()
+    for array in (data.examples.inputs, data.examples.targets):
+        array[2:4] = array[:2]
+    without, dropping = (
+        Learner(model, schema, LocalSteps(steps=steps, batch_size=2, dropout=dropout))
+        for dropout in (False, True)
+    )
+    assert torch.equal(updates(without, data), updates(without, data, seed=1))
+    assert torch.allclose(*updates(without, data)[:2], atol=1e-6)
+    found = updates(dropping, data)
+    assert torch.equal(found, updates(dropping, data)) and torch.equal(state, torch.get_rng_state())
+    assert (found[0] - found[1]).norm() > 0.1 * found[0].norm()
+    assert (found - updates(dropping, data, seed=1)).norm() > 0.1 * found.norm()
+    looping = Learner(model_named("branches")[0], schema, dropping.job.algorithm)
+    assert torch.allclose(found, updates(looping, data), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["mlp", "convnet", "own", "branches"])
+@pytest.mark.parametrize("algorithm", ["one gradient", "fedavg"])
+@pytest.mark.parametrize("how", ["raised", "no examples", "not finite"])
+def test_a_failing_client_is_zero_and_leaves_the_others_alone(name, algorithm, how):
+    learner = Learner(*model_named(name), ALGORITHMS[algorithm])
+    data, health, others = clients_of(IMAGES, [3] * 9), Health(), np.arange(9) != 4
+    clean = updates(learner, data)
+    if how == "not finite":
+        data.examples.inputs[12:15] = np.nan
     else:
-        batch.inputs[client] = how
-    return batch
-
-
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("how", ["raises", "empty", np.nan])
-def test_a_failing_client_is_zero_and_leaves_the_others_alone(name, how):
-    learner, batch = Learner(model_named(name), IMAGES, 1, 0.01), random_batch(9, 1, 3)
-    others = np.arange(9) != 4
-    clean, health = learner.updates(batch), Health()
-    rows = learner.updates(corrupt(batch, 4, how), health)
-    assert torch.equal(rows[others], clean[others])
-    assert not rows[4].isfinite().all() or not rows[4].any()
-    assert health.failed == 1 and health.cause
-    total = learner.clipped_sum(corrupt(batch, 4, how), 1.0)
-    assert torch.allclose(total, learner.clipped_sum(batch.take(others), 1.0), atol=1e-3)
+        data.examples.targets[12:15] = 99 if how == "raised" else -1
+    rows = updates(learner, data, health)
+    assert torch.equal(rows[others], clean[others]) and not rows[4].any()
+    assert health.failed == 1 and how in health.cause
+    assert torch.allclose(cohort(learner, data).clipped_sum(1e12), rows.sum(0), atol=1e-4)
 
 
 @given(
     st.sampled_from(MODELS[:4]),
+    st.sampled_from(["one example", "one gradient", "fedavg"]),
     st.integers(-30, 37),
     st.sampled_from([1e-6, 1.0, 50.0]),
-    st.integers(1, 4),
 )
-def test_no_client_adds_more_than_the_clip(name, exponent, clip, examples):
-    batch = random_batch(1, 1, examples, seed=exponent + 30)
-    batch.inputs[:] *= np.float32(10.0**exponent)
-    total = Learner(model_named(name), IMAGES, 1, 0.01).clipped_sum(batch, clip)
+def test_no_client_adds_more_than_the_clip(name, algorithm, exponent, clip):
+    data = clients_of(IMAGES, [5], seed=exponent + 30)
+    data.examples.inputs[:] *= 10.0**exponent
+    total = cohort(Learner(*model_named(name), ALGORITHMS[algorithm]), data).clipped_sum(clip)
     assert total.double().norm() <= clip
 
 
-def test_examples_that_nearly_cancel_cannot_hide_their_norm():
+def cancelling(clients, size):
+    """Pairs of large examples whose gradients nearly cancel."""
     schema = Schema("classification", (64,), (0, 1))
-    learner = Learner(build_model("linear", {}, schema), schema, 1, 0.01)
-    for seed in range(20):
-        large, gap = np.random.default_rng(seed).standard_normal((2, 64), np.float32)
-        inputs = np.stack([1e5 * large, 1e5 * large + 2 * gap])[None, None]
-        batch = Batch(inputs, np.array([[[0, 1]]]), np.full((1, 1, 2), 0.5, np.float32))
-        assert learner.clipped_sum(batch, 1.0).norm() <= 1
+    large, gap = np.random.default_rng(0).standard_normal((2, clients, 1, 64), np.float32)
+    inputs = np.concatenate([size * large, size * large + 2 * gap], 1).reshape(-1, 64)
+    pairs = Listed(np.arange(2 * clients), 2 * np.arange(clients + 1))
+    data = ClientData(schema, Examples(inputs, np.tile([0, 1], clients)), pairs)
+    return build_model("linear", {}, schema), schema, data
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [1, 100, 1e5])
+def test_the_clip_holds_where_examples_cancel_and_torch_rounds_coarsely(device, size):
+    model, schema, data = cancelling(20, size)
+    learner = Learner(model, schema, LocalSteps(batch_size=2), device=device)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        for client in range(data.clients):
+            own = learner.train(data, np.array([client]), np.random.default_rng(0))
+            assert own.clipped_sum(1.0).double().norm() <= 1
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_one_huge_input_leaves_the_norms_of_clients_whose_examples_cancel():
+    model, schema, data = cancelling(200, 1e4)
+    learner, rng = Learner(model, schema, LocalSteps(batch_size=2)), np.random.default_rng(0)
+    without = learner.train(data, np.arange(1, 200), rng).clipped_sum(1.0)
+    data.examples.inputs[0] = 1e9
+    assert 0.99 < (cohort(learner, data).clipped_sum(1.0) - without).norm() <= 1.001

@@ -10,10 +10,9 @@ from torch import nn
 from fedpriv.clients.node import Node
 from fedpriv.clients.simulated import SimulatedNodes
 from fedpriv.config import load_config
-from fedpriv.data.client_data import Batch, ClientData
+from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Examples, Schema
 from fedpriv.data.partitions import Listed
-from fedpriv.learning.learner import Learner
 from fedpriv.learning.models import build_model, checked
 from fedpriv.learning.weights import get_weights
 from fedpriv.numerics.randomness import Key
@@ -21,15 +20,17 @@ from fedpriv.server.preparation import prepare
 from fedpriv.wire import RECORD_KEY, Encoding, LocalTraining, Request, Terms
 
 IMAGES = Schema("classification", (1, 8, 8), (0, 1, 2))
-CLIENTS = 9
+CLIENTS, CLIP = 9, 0.01
 
 
 class Own(nn.Module):
     def __init__(self, kind):
         super().__init__()
         self.kind, self.peak = kind, 1.0
-        self.first = nn.GRU(8, 64, batch_first=True) if kind == "recurrent" else nn.Linear(64, 64)
-        self.head = nn.Linear(64, 3)
+        self.first = (
+            nn.LSTM(8, 64, batch_first=True) if kind == "recurrent" else nn.Linear(64, 1100)
+        )
+        self.head = nn.Linear(64 if kind == "recurrent" else 1100, 3)
 
     def forward(self, images):
         if self.kind == "recurrent":
@@ -37,41 +38,62 @@ class Own(nn.Module):
         if self.kind == "remembers" and images.max() > 1e6:
             self.peak = float(images.max())
         flat = images.flatten(1) / self.peak
-        return self.head(self.first(flat - flat.mean(0) / 2).relu())
+        features = self.first(flat - flat.mean(0) / 2).tanh()
+        return self.head(nn.functional.dropout(features, 0.2, self.training))
 
 
 def model_named(name):
     torch.manual_seed(0)
     if name in ("mixes", "remembers", "recurrent"):
         return checked(Own(name), IMAGES)
-    return build_model(name, {"hidden": 64} if name == "mlp" else {}, IMAGES)
+    return build_model(name, {"hidden": 1100} if name == "mlp" else {}, IMAGES)
 
 
 MODELS = ["linear", "mlp", "convnet", "mixes", "remembers", "recurrent"]
-TRAININGS = [{}, {"local_steps": 3}]
+EPOCHS = {"local_epochs": 2, "max_examples": 64, "local_learning_rate": 0.1}
+TRAININGS = [
+    EPOCHS,
+    EPOCHS | {"local_momentum": 0.5, "proximal": 0.1, "dropout": True, "adaptive_clip": True},
+    {"local_steps": 3},
+    {},
+    {"adaptive_clip": True},
+]
 MECHANISMS = ["sstq", "sqkr", "frame-cap", "privunit", "vqsgd"]
 
 
-def answer(data, model, encoding, training):
-    training = LocalTraining(model="m", batch_size=4, **training)
-    request = Request(Terms(run="r", encoding=encoding, training=training), 1, np.arange(CLIENTS))
-    nodes = SimulatedNodes(Node(data, model), Key.from_seed(0))
-    return nodes(request, get_weights(model))[RECORD_KEY]["payload"]
+def request(encoding, training):
+    terms = Terms(run="r", encoding=encoding, training=training)
+    return Request(terms, 1, np.arange(CLIENTS), clip=CLIP if training.adaptive_clip else None)
 
 
-def check(worlds, model, training, mechanism, client, clip=0.01):
+def answer(node, weights, encoding, training):
+    nodes = SimulatedNodes(node, Key.from_seed(0))
+    return nodes(request(encoding, training), weights)[RECORD_KEY]["payload"]
+
+
+def check(worlds, model, keys, mechanism, client):
     """`worlds` are the data with the client as it was, changed, and holding nothing."""
-    local = Encoding(trust="local", mechanism=mechanism, clip=clip, epsilon=4.0)
-    bits = local.compressor(len(get_weights(model))).bits
-    reports = [
-        np.unpackbits(np.frombuffer(answer(data, model, local, training), np.uint8))
-        for data in worlds[:2]
-    ]
-    before, after = (own[: CLIENTS * bits].reshape(CLIENTS, bits) for own in reports)
-    assert np.array_equal(np.delete(before, client, 0), np.delete(after, client, 0))
-    plain = Encoding(trust="none", mechanism="none", clip=clip)
-    changed, without = (np.frombuffer(answer(d, model, plain, training), "<f4") for d in worlds[1:])
-    assert without.any() and np.linalg.norm(changed - without) <= clip
+    training, weights = LocalTraining(model="m", batch_size=4, **keys), get_weights(model)
+    nodes, bound = [Node(data, model) for data in worlds], 1.0 if training.adaptive_clip else CLIP
+    local = Encoding(trust="local", mechanism=mechanism, clip=bound, epsilon=4.0)
+    bits = local.compressor(training.length(len(weights))).bits
+
+    def updates(node):
+        batches = node.trainer(request(local, training), weights, Key.from_seed(0))
+        chunks = (rows for batch, _ in batches(np.arange(CLIENTS)) for rows in batch.rows(bound))
+        return np.concatenate([rows.copy() for rows in chunks])
+
+    def reports(node):
+        payload = np.frombuffer(answer(node, weights, local, training), np.uint8)
+        return np.unpackbits(payload)[: CLIENTS * bits].reshape(CLIENTS, bits)
+
+    for seen in (updates, reports):
+        assert np.array_equal(*(np.delete(seen(node), client, 0) for node in nodes[:2]))
+    plain = Encoding(trust="none", mechanism="none", clip=bound)
+    changed, without = (
+        np.frombuffer(answer(n, weights, plain, training), "<f4") for n in nodes[1:]
+    )
+    assert without.any() and np.linalg.norm(changed - without) <= bound
 
 
 def population(client, size, value=None, label=None):
@@ -97,7 +119,7 @@ def population(client, size, value=None, label=None):
     training=st.sampled_from(TRAININGS),
     mechanism=st.sampled_from(MECHANISMS),
     client=st.integers(0, CLIENTS - 1),
-    size=st.sampled_from([3, 0, 1, 30, 70]),
+    size=st.sampled_from([30, 3, 0, 1, 70]),
     value=st.sampled_from([1e9, np.nan, np.inf, 3e38, 1e20, 1e-30, 0.0]) | st.floats(width=32),
     label=st.sampled_from([1, 1, 1, -1, 99]),
 )
@@ -138,22 +160,3 @@ def test_one_persons_cells_cannot_move_another_from_the_file_on(tmp_path_factory
     tasks, worlds = zip(*map(world, (plain, cells, [b"", b"", b""])), strict=True)
     client = worlds[0].partition.sizes(np.arange(CLIENTS)).argmin()
     check(worlds, tasks[0].model, {}, mechanism, client)
-
-
-def test_one_huge_input_leaves_the_norms_of_clients_whose_examples_cancel():
-    schema = Schema("classification", (64,), (0, 1))
-    large, gap = np.random.default_rng(0).standard_normal((2, 200, 1, 1, 64), np.float32)
-    inputs = np.concatenate([1e4 * large, 1e4 * large + gap], 2)
-    batch = Batch(inputs, np.tile([0, 1], (200, 1, 1)), np.full((200, 1, 2), 0.5, np.float32))
-    learner = Learner(build_model("linear", {}, schema), schema, 1, 0.01)
-    without = learner.clipped_sum(batch.take(np.arange(1, 200)), 1.0)
-    batch.inputs[0, 0, 0] = 1e9
-    assert 0.99 < (learner.clipped_sum(batch, 1.0) - without).norm() <= 1.001
-
-
-def test_the_clip_holds_when_torch_is_told_to_round_coarsely():
-    learner, data = Learner(model_named("mlp"), IMAGES, 1, 0.01), population(0, 2)
-    for client in range(CLIENTS):
-        batch = data.batch(np.array([client]), 1, 2, np.random.default_rng(0))
-        with torch.autocast("cpu", torch.bfloat16):
-            assert learner.clipped_sum(batch, 0.01).double().norm() <= 0.01

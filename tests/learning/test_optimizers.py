@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedpriv.learning.optimizers import ServerOptimizer
+from fedpriv.learning.optimizers import Adam, ServerOptimizer
 
 UPDATES = np.random.default_rng(0).standard_normal((8, 5), np.float32)
 
@@ -29,7 +29,7 @@ def test_adam_with_a_cosine_schedule_matches_torch():
         weights.grad = -torch.tensor(update)
         reference.step()
         schedule.step()
-    ours = trained(ServerOptimizer(8, 0.1, "adam", 0.9, 0.2, "cosine"))
+    ours = trained(ServerOptimizer(8, 0.1, Adam(), 0.9, 0.2, "cosine"))
     assert ours == pytest.approx(weights.detach().numpy(), rel=1e-4)
 
 

@@ -45,7 +45,7 @@ def test_every_run_has_its_page(runs):
     assert "ε spent" in central.text and "ε spent" not in local.text
     assert "zero-out adjacency" in central.text and "Reliability" in central.text
     assert "no privacy guarantee" in reference.text and "Test RMSE" in reference.text
-    assert [page.tags.count("svg") for page in (local, central, reference)] == [4, 7, 4]
+    assert [page.tags.count("svg") for page in (local, central, reference)] == [8, 11, 8]
     assert "different trust" not in local.text + central.text
 
 

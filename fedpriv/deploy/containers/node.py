@@ -60,7 +60,12 @@ class _OwnersNode:
         ) if files.roster.exists() else None
 
     def _guarded(self, policy: Policy, roster: Roster | None) -> GuardedNode:
-        if any(map(plugins.is_reference, (*policy.models, *policy.mechanisms, *policy.schedules))):
+        if any(
+            map(
+                plugins.is_reference,
+                (*policy.models, *policy.losses, *policy.mechanisms, *policy.schedules),
+            )
+        ):
             plugins.add_folder(self._files.code)
         peers = None
         if roster is not None:

@@ -66,7 +66,12 @@ class Design:
         """The schema, and the modules behind a custom model or compressor for owners to read."""
         party_data.PublicSchema(self.task.schema, self.task.caveats).write(party.schema)
         privacy = self.config.privacy
-        names = (self.config.model.name, privacy.mechanism, privacy.sampling or "")
+        names = (
+            self.config.model.name,
+            self.config.model.loss or "",
+            privacy.mechanism,
+            privacy.sampling or "",
+        )
         code = plugins.shipment().sources if any(map(plugins.is_reference, names)) else {}
         for name, source in code.items():
             (party.code / name).parent.mkdir(parents=True, exist_ok=True)
@@ -91,6 +96,7 @@ class Design:
             "client_column": self.client_column,
             "mechanisms": [config.privacy.mechanism],
             "models": [config.model.name],
+            "losses": [config.model.loss] if config.model.loss else [],
             "schedules": self.schedules,
             "options": options,
         }

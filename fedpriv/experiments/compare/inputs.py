@@ -38,6 +38,7 @@ def _gradients(count: int, dim: int, rng: np.random.Generator) -> Array:
     from fedpriv.data import partitions
     from fedpriv.data.client_data import ClientData
     from fedpriv.data.images import load_digits
+    from fedpriv.learning.algorithms import LocalSteps
     from fedpriv.learning.learner import Learner
     from fedpriv.learning.models import build_model
 
@@ -45,6 +46,7 @@ def _gradients(count: int, dim: int, rng: np.random.Generator) -> Array:
     hidden = math.ceil(dim / (math.prod(digits.schema.input_shape) + 1 + digits.schema.outputs))
     model = build_model("mlp", {"hidden": hidden}, digits.schema)
     partition = partitions.iid(rng.permutation(len(digits.train))[:count], count)
-    batch = ClientData(digits.schema, digits.train, partition).batch(np.arange(count), 1, 1, rng)
+    data = ClientData(digits.schema, digits.train, partition)
+    chunks = Learner(model, digits.schema, LocalSteps()).train(data, np.arange(count), rng).chunks()
     # The last weights are kept, since the output's biases always have a gradient.
-    return np.asarray(Learner(model, digits.schema, 1, 1.0).updates(batch)[:, -dim:], float)
+    return np.concatenate([rows[:, -dim:].double().numpy() for rows in chunks])

@@ -9,6 +9,7 @@ from fedpriv.config import Config
 from fedpriv.data.examples import Dataset
 from fedpriv.data.sources import load_dataset
 from fedpriv.learning.metrics import evaluate
+from fedpriv.learning.objectives import objective_for
 from fedpriv.runs.fingerprint import Fingerprint, checksum, of_code, of_examples
 from fedpriv.runs.folder import RunFolder
 from fedpriv.server.preparation import prepare
@@ -56,7 +57,15 @@ class Inputs:
         folder.read_weights(task.model)
         held_out = ((task.test, summary), (task.validation, summary.get("validation")))
         losses = (
-            (evaluate(task.model, task.schema, examples)["loss"], stated["loss"])
+            (
+                evaluate(
+                    task.model,
+                    task.schema,
+                    examples,
+                    objective_for(task.schema, task.config.model.loss),
+                )["loss"],
+                stated["loss"],
+            )
             for examples, stated in held_out
             if examples and stated
         )

@@ -1,0 +1,71 @@
+"""A batch of clients' updates, in the form that every trust model takes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedpriv.learning.clipping import UPDATE, VOTE
+from fedpriv.learning.learner import Cohort
+
+
+@dataclass(frozen=True)
+class ClippedUpdates:
+    cohort: Cohort
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.cohort.device == "cpu"
+
+    def __len__(self) -> int:
+        return len(self.cohort)
+
+    def rows(self, clip: float, *, small: bool = False) -> Iterator[Any]:
+        for rows in self.cohort.chunks(small=small):
+            if clip < 1:  # a huge update must not overflow on its way to being clipped
+                largest = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
+                rows /= largest.clamp(min=clip)
+            elif clip > 1:
+                rows /= clip
+            yield rows.numpy() if self.on_cpu else rows
+
+    def clipped_sum(self, clip: float) -> NDArray[Any]:
+        return self.cohort.clipped_sum(clip).cpu().numpy()
+
+
+@dataclass(frozen=True)
+class VotingUpdates:
+    """Under an adaptive clip: each update, clipped to the round's `clip`, and then its vote.
+
+    Together they have norm at most 1, in units of whatever bound the trust model names.
+    """
+
+    updates: ClippedUpdates
+    clip: float
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.updates.on_cpu
+
+    def __len__(self) -> int:
+        return len(self.updates)
+
+    def _votes(self, clients: slice = slice(None)) -> NDArray[np.float64]:
+        norms = self.updates.cohort.norms[clients]
+        return np.where(np.isnan(norms), 0, np.where(norms <= self.clip, VOTE, -VOTE))
+
+    def rows(self, clip: float, *, small: bool = False) -> Iterator[Any]:
+        done = 0
+        for chunk in self.updates.rows(self.clip, small=small):
+            rows = torch.as_tensor(chunk)
+            votes = torch.from_numpy(self._votes(slice(done, done := done + len(rows))))
+            sizes = torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp(min=1)
+            joined = torch.cat([rows * (UPDATE / sizes), votes.to(rows)[:, None]], 1)
+            yield joined.numpy() if self.on_cpu else joined
+
+    def clipped_sum(self, clip: float) -> NDArray[Any]:
+        total = self.updates.clipped_sum(self.clip).astype(np.float64) * (UPDATE / self.clip)
+        return np.append(total, self._votes().sum()) * clip

@@ -1,0 +1,126 @@
+"""What a client does with its examples in a round: one gradient, local steps or local epochs."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpriv.data.partitions import Indices
+
+# The most that one client can be asked to do in a round.
+MOST_STEPS = 10_000
+MOST_EXAMPLES = 4_096_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientAlgorithm(ABC):
+    """SGD on a client's own copy of the model, as `torch.optim.SGD` does it.
+
+    `proximal` adds proximal / 2 × ‖w − start‖² to the loss (FedProx, arXiv 1812.06127). The update
+    is `gain` times the weights' change ÷ `rate`. With `dropout`, the model is in training mode.
+    """
+
+    batch_size: int = 1
+    rate: float = 0.01
+    momentum: float = 0.0
+    proximal: float = 0.0
+    dropout: bool = False
+
+    @property
+    @abstractmethod
+    def gain(self) -> float: ...
+
+    @property
+    @abstractmethod
+    def sends_change(self) -> bool:
+        """Whether the update is the weights' change itself, and not a gradient."""
+
+    @property
+    @abstractmethod
+    def most_steps(self) -> int: ...
+
+    @abstractmethod
+    def steps_for(self, held: Indices) -> Indices:
+        """The steps of clients that hold this many examples."""
+
+    @abstractmethod
+    def positions(self, held: Indices, seeds: Indices) -> Indices:
+        """Which of its examples each client uses, shaped (clients, steps, batch size); −1 pads.
+
+        A client's order follows from its own size and seed alone.
+        """
+
+    def response(self, steps: int) -> NDArray[np.float64]:
+        """Entry i: how far a gradient has moved the weights i steps later, in units of the rate."""
+        moved, velocity, response = 0.0, 0.0, np.empty(steps)
+        for step in range(steps):
+            velocity = self.momentum * velocity + (step == 0) - self.proximal * self.rate * moved
+            response[step] = moved = moved + velocity
+        return response
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSteps(ClientAlgorithm):
+    """A fixed number of full batches. The update is minus the mean gradient along them."""
+
+    steps: int = 1
+
+    sends_change = False
+
+    @property
+    def gain(self) -> float:
+        return 1 / self.steps
+
+    @property
+    def most_steps(self) -> int:
+        return self.steps
+
+    def steps_for(self, held: Indices) -> Indices:
+        return np.where(held > 0, self.steps, 0)
+
+    def positions(self, held: Indices, seeds: Indices) -> Indices:
+        places = np.arange(self.batch_size)
+        whole = np.where(places < held[:, None], places, -1)
+        positions = np.repeat(whole[:, None], self.steps, 1)
+        for client in np.flatnonzero(held > self.batch_size):
+            rng, batches = np.random.default_rng(seeds[client]), held[client] // self.batch_size
+            for first in range(0, self.steps, batches):  # a new shuffle for each pass
+                own = positions[client, first : first + batches]
+                own[:] = rng.choice(held[client], own.shape, replace=False)
+        return positions
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalEpochs(ClientAlgorithm):
+    """FedAvg's client (arXiv 1602.05629). An epoch shuffles anew, and may end in a short batch."""
+
+    epochs: int
+    max_examples: int
+
+    sends_change = True
+
+    @property
+    def gain(self) -> float:
+        return self.rate
+
+    @property
+    def most_steps(self) -> int:
+        return self.epochs * -(-self.max_examples // self.batch_size)
+
+    def steps_for(self, held: Indices) -> Indices:
+        return self.epochs * -(-np.minimum(held, self.max_examples) // self.batch_size)
+
+    def positions(self, held: Indices, seeds: Indices) -> Indices:
+        steps = self.steps_for(held)
+        positions = np.full((len(held), max(1, steps.max()), self.batch_size), -1)
+        for client in np.flatnonzero(held):
+            rng, used = np.random.default_rng(seeds[client]), min(held[client], self.max_examples)
+            for epoch in positions[client, : steps[client]].reshape(self.epochs, -1):
+                epoch[:used] = rng.choice(held[client], used, replace=False)
+        return positions
+
+
+def most_examples(epochs: int, batch_size: int) -> int:
+    """The largest `max_examples` that keeps a client's work within the limits."""
+    return min(MOST_STEPS // epochs * batch_size, MOST_EXAMPLES // epochs)

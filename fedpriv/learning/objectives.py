@@ -1,0 +1,150 @@
+"""What a model is trained for: its loss, and the metrics that say how well it does.
+
+Planning imports this module, so it leaves importing torch to those who bring tensors.
+"""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpriv import plugins
+from fedpriv.data.examples import Schema
+from fedpriv.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Loss = Callable[["Tensor", "Tensor"], "Tensor"]
+Rows = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Objective(ABC):
+    """`own_loss` is a user's function of outputs and targets, in place of the usual loss."""
+
+    own_loss: Loss | None = None
+
+    target_type: ClassVar[type]
+    # Whether a softmax of the outputs gives probabilities, which calibration can repair.
+    gives_probabilities: ClassVar[bool]
+    # How far a table's weights have to move, beside those of a linear model of images.
+    table_distance: ClassVar[float]
+
+    def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        """One loss an example."""
+        if self.own_loss is None:
+            return self._usual_losses(outputs, targets)
+        losses = self.own_loss(self._for_own_loss(outputs).float(), targets)
+        if getattr(losses, "shape", None) != targets.shape[:1]:
+            raise InputError(
+                "model.loss must return a tensor with one loss an example. Take no mean or sum "
+                'over the batch, and give torch\'s losses reduction="none"'
+            )
+        return losses
+
+    def _for_own_loss(self, outputs: "Tensor") -> "Tensor":
+        return outputs
+
+    def training_targets(self, targets: NDArray[Any]) -> NDArray[Any]:
+        return targets
+
+    @abstractmethod
+    def _usual_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor": ...
+
+    @abstractmethod
+    def by_row(self, outputs: "Tensor", targets: "Tensor") -> dict[str, "Tensor"]:
+        """The few numbers a row that the metrics need, so that outputs need not be kept."""
+
+    @abstractmethod
+    def metrics(self, rows: Rows, schema: Schema) -> dict[str, float]:
+        """From `by_row`'s numbers."""
+
+    @abstractmethod
+    def worst_first(self, means: Rows, schema: Schema) -> tuple[str, NDArray[np.float64]]:
+        """The main metric's name and sorted values, from each client's means of those numbers."""
+
+
+class Classification(Objective):
+    """Cross-entropy. It reports `accuracy`, and `auc` for two classes."""
+
+    target_type, gives_probabilities, table_distance = np.int64, True, 2.0
+
+    def _usual_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        return -outputs.log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+
+    def by_row(self, outputs: "Tensor", targets: "Tensor") -> dict[str, "Tensor"]:
+        rows = {"correct": outputs.argmax(-1) == targets}
+        if outputs.shape[1] == 2:
+            rows |= {"margin": outputs[:, 1] - outputs[:, 0], "positive": targets == 1}
+        return rows
+
+    def metrics(self, rows: Rows, schema: Schema) -> dict[str, float]:
+        metrics = {"accuracy": float(rows["correct"].mean())}
+        if "margin" in rows:
+            metrics["auc"] = _auc(rows["margin"], rows["positive"])
+        return metrics
+
+    def worst_first(self, means: Rows, schema: Schema) -> tuple[str, NDArray[np.float64]]:
+        return "accuracy", np.sort(means["correct"])
+
+
+class Regression(Objective):
+    """Half the squared error. It reports `rmse`, in the target's units."""
+
+    target_type, gives_probabilities, table_distance = np.float32, False, 0.5
+
+    def _usual_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        return 0.5 * (outputs.reshape(-1) - targets) ** 2
+
+    def _for_own_loss(self, outputs: "Tensor") -> "Tensor":
+        return outputs.reshape(-1)  # a column would broadcast against the targets
+
+    def training_targets(self, targets: NDArray[Any]) -> NDArray[Any]:
+        return targets.clip(-1, 1)  # the target's bounds; test rows keep their true values
+
+    def by_row(self, outputs: "Tensor", targets: "Tensor") -> dict[str, "Tensor"]:
+        return {"square": (outputs.reshape(-1) - targets) ** 2}
+
+    def metrics(self, rows: Rows, schema: Schema) -> dict[str, float]:
+        return {"rmse": float(rows["square"].mean()) ** 0.5 * schema.target_scale}
+
+    def worst_first(self, means: Rows, schema: Schema) -> tuple[str, NDArray[np.float64]]:
+        return "rmse", np.sqrt(np.sort(means["square"])[::-1]) * schema.target_scale
+
+
+_OBJECTIVES: dict[str, Callable[[Loss | None], Objective]] = {
+    "classification": Classification,
+    "regression": Regression,
+}
+
+
+def objective_for(schema: Schema, loss: str | None = None) -> Objective:
+    """The objective of the schema's task, with the loss that `module:function` names."""
+    return _OBJECTIVES[schema.task](None if loss is None else _own_loss(loss))
+
+
+def _own_loss(reference: str) -> Loss:
+    function = plugins.load(reference) if plugins.is_reference(reference) else None
+    if not callable(function) or inspect.isclass(function):
+        raise InputError(
+            f"model.loss is {reference!r}, which is no function. Give the module:function of one "
+            "that maps (outputs, targets) to one loss an example"
+        )
+    takes_reduction = inspect.isfunction(function) and (
+        "reduction" in inspect.signature(function).parameters
+    )
+    loss: Loss = partial(function, reduction="none") if takes_reduction else function
+    return loss
+
+
+def _auc(scores: NDArray[Any], positive: NDArray[np.bool_]) -> float:
+    from sklearn.metrics import roc_auc_score
+
+    defined = 0 < positive.sum() < len(positive) and np.isfinite(scores).all()
+    return float(roc_auc_score(positive, scores)) if defined else np.nan

@@ -1,0 +1,75 @@
+"""How a run learns: the config's names for its loss, clients, clip and optimiser, as objects."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fedpriv.config import Config
+from fedpriv.data.examples import Schema
+from fedpriv.errors import InputError, notice
+from fedpriv.learning.algorithms import ClientAlgorithm, most_examples
+from fedpriv.learning.clipping import Clip, clip_for
+from fedpriv.learning.objectives import Objective, objective_for
+from fedpriv.learning.optimizers import Rule, rule_for
+from fedpriv.wire import LocalTraining
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`training` tells nodes of it. There is no `objective` where they run their own code."""
+
+    objective: Objective | None
+    algorithm: ClientAlgorithm
+    clip: Clip
+    rule: Rule
+    training: LocalTraining
+
+
+def recipe_for(config: Config, schema: Schema | None) -> Recipe:
+    training = local_training(config)
+    objective = schema and objective_for(schema, config.model.loss)
+    clip, rule = clip_for(config.privacy), rule_for(config.training)
+    return Recipe(objective, training.algorithm(), clip, rule, training)
+
+
+def local_training(config: Config) -> LocalTraining:
+    training, size = config.training, config.training.batch_size or 1
+    examples = None
+    if epochs := training.local_epochs:
+        most = most_examples(epochs, size)
+        if (examples := training.max_examples or most) > most:
+            raise InputError(
+                f"training.max_examples is {examples:,}, which is more work than a node does for "
+                f"one client. Lower it to {most:,}, lower local_epochs, or raise batch_size"
+            )
+    return LocalTraining(
+        model=config.model.name,
+        model_options=config.model.options,
+        local_steps=training.local_steps,
+        local_learning_rate=training.local_learning_rate,
+        batch_size=size,
+        local_epochs=epochs,
+        max_examples=examples,
+        local_momentum=training.local_momentum or 0.0,
+        proximal=training.proximal or 0.0,
+        loss=config.model.loss,
+        dropout=bool(config.model.dropout),
+        adaptive_clip=bool(clip_for(config.privacy).extra),
+    )
+
+
+def recipe_defaults(config: Config, recipe: Recipe) -> dict[str, Any]:
+    """The clip's defaults, and None for each key that is set but has no effect."""
+    one_step = recipe.algorithm.most_steps == 1
+    idle = {
+        "training.max_examples": not recipe.algorithm.sends_change and "local_epochs",
+        "training.local_momentum": one_step and "local_epochs, or local_steps above 1",
+        "training.proximal": one_step and "local_epochs, or local_steps above 1",
+        "privacy.initial_clip": not recipe.clip.extra and 'clip = "adaptive"',
+        "privacy.clip_quantile": not recipe.clip.extra and 'clip = "adaptive"',
+    }
+    filled: dict[str, Any] = {f"privacy.{k}": value for k, value in recipe.clip.defaults.items()}
+    for key, value in config.dotted().items():
+        if value and idle.get(key):
+            notice(f"{key} is ignored: it needs {idle[key]}")
+            filled[key] = None
+    return filled
