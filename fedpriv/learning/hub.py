@@ -1,0 +1,238 @@
+"""Pretrained models, from the Hugging Face hub or a folder. Only their data is ever read.
+
+Weights come from safetensors files, so nothing is unpickled, and a model's own code never runs.
+"""
+
+import functools
+import hashlib
+import importlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpriv.errors import InputError, describe
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_EXTRAS = {"transformers": "text", "timm": "vision", "huggingface_hub": "text,vision"}
+_WEIGHTS, _SHARDS, _PIXELS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "preprocessor_config.json",
+)
+_SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json", _PIXELS)
+_DOWNLOADED = ["*.json", "*.txt", "*.model", _WEIGHTS, "model-*.safetensors"]
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether `name` has the form publisher/model, or is a folder."""
+    return "/" in name or Path(name).is_dir()
+
+
+@dataclass(frozen=True)
+class HubModel:
+    """A model whose files are on this machine."""
+
+    name: str
+    folder: Path
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        return self._json("config.json")
+
+    @property
+    def library(self) -> str:
+        is_timm = "architecture" in self.config and "model_type" not in self.config
+        return "timm" if is_timm else "transformers"
+
+    @property
+    def takes_images(self) -> bool:
+        return self.library == "timm" or (self.folder / _PIXELS).exists()
+
+    @property
+    def weight_files(self) -> list[Path]:
+        names = [_WEIGHTS]
+        if not (self.folder / _WEIGHTS).exists() and (self.folder / _SHARDS).exists():
+            names = sorted(set(map(str, self._json(_SHARDS).get("weight_map", {}).values())))
+        files = [self.folder / Path(name).name for name in names]
+        plain = [file.name for file in files if file.suffix == ".safetensors" and file.is_file()]
+        # That key would make transformers read some other file than these.
+        if not names or plain != names or "transformers_weights" in self.config:
+            raise InputError(
+                f"{self.name} has no weights in {_WEIGHTS} or its shards. Other formats can run "
+                "code, so convert a model that you trust to safetensors, and name its folder"
+            )
+        return files
+
+    @functools.cached_property
+    def sha256(self) -> str:
+        """Of the weights, and of the settings that decide what they compute."""
+        total = hashlib.sha256()
+        for path in (*self.weight_files, *(self.folder / name for name in _SETTINGS)):
+            if path.exists():
+                with path.open("rb") as file:
+                    total.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+        return total.hexdigest()
+
+    def load(self, auto: str = "AutoModel", **options: Any) -> "nn.Module":
+        """In float32 and evaluation mode.
+
+        For transformers, `auto` is the class and `options` go to its `from_pretrained`. For timm,
+        `num_classes` replaces the head, and 0 leaves the pooled features.
+        """
+        weights = self.weight_files
+        with self._using(self.library) as library:
+            if self.library == "timm":
+                from safetensors.torch import load_file
+
+                model = library.create_model(f"local-dir:{self.folder}")
+                model.load_state_dict({k: v for f in weights for k, v in load_file(f).items()})
+                if "num_classes" in options:
+                    model.reset_classifier(options["num_classes"])
+            else:
+                # Left open, a config could choose an attention kernel to fetch from the hub.
+                options = {"attn_implementation": "eager", **options, "use_safetensors": True}
+                model = self._pretrained(getattr(library, auto), **options)
+        loaded: nn.Module = model.float().eval()
+        return loaded
+
+    def tokenizer(self) -> Any:
+        with self._using("transformers") as library:
+            tokenizer = self._pretrained(library.AutoTokenizer)
+        # Without its files, transformers makes one that knows no word.
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise InputError(f"{self.name} has no tokenizer. Save one in {self.folder}")
+        return tokenizer
+
+    def image_preprocessor(self) -> Callable[[NDArray[np.uint8]], NDArray[np.float32]]:
+        """The model's own resizing and scaling, for one image of (channels, height, width)."""
+        from PIL import Image
+
+        with self._using(self.library) as library:
+            if self.library == "timm":
+                given = self.config.get("pretrained_cfg", self.config)
+                settings = library.data.resolve_data_config(pretrained_cfg=given)
+                prepare = library.data.create_transform(**settings)
+            else:
+                processor = self._pretrained(library.AutoImageProcessor)
+
+                def prepare(image: Image.Image) -> Any:
+                    return processor(image, return_tensors="pt")["pixel_values"][0]
+
+        def preprocess(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+            planes = pixels[0] if len(pixels) < 3 else np.moveaxis(pixels[:3], 0, -1)
+            return np.asarray(prepare(Image.fromarray(planes).convert("RGB")).numpy(), np.float32)
+
+        return preprocess
+
+    def _pretrained(self, kind: Any, **options: Any) -> Any:
+        return kind.from_pretrained(
+            str(self.folder), trust_remote_code=False, local_files_only=True, **options
+        )
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.folder / name).read_bytes()))
+        except (OSError, TypeError, ValueError) as error:
+            raise InputError(
+                f"cannot read the {name} of {self.name} ({describe(error)}). Name a folder that "
+                "transformers or timm has saved a model in"
+            ) from None
+
+    @contextmanager
+    def _using(self, name: str) -> Iterator[Any]:
+        library = _imported(name, self.name)
+        try:
+            with _quiet(library):
+                yield library
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise InputError(
+                    f"{self.name} needs code of its own, which fedpriv never runs. Choose a model "
+                    "whose architecture is part of transformers or timm"
+                ) from None
+            raise InputError(
+                f"{name} cannot load {self.name} ({describe(error)}). Check the files in "
+                f"{self.folder}"
+            ) from error
+
+
+def find(name: str, sha256: str | None = None) -> HubModel:
+    """The model in the folder `name`, or else the hub's, which is downloaded once.
+
+    With `sha256`, any other model than the one of that hash is refused.
+    """
+    if Path(name).is_dir():
+        model = HubModel(name, Path(name).resolve())
+    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        model = _from_hub(name)
+    else:
+        raise InputError(
+            f"there is no folder {name}. Name a model's folder, or a hub model as publisher/model"
+        )
+    if sha256 is not None and model.sha256 != sha256:
+        raise InputError(
+            f"{name} is not the model that the run began with: its hash begins "
+            f"{model.sha256[:12]}, not {sha256[:12]}. Restore that model's files in {model.folder}"
+        )
+    return model
+
+
+def _from_hub(name: str) -> HubModel:
+    hub = _imported("huggingface_hub", name)
+
+    def snapshot(**options: Any) -> HubModel:
+        folder = hub.snapshot_download(
+            name, allow_patterns=_DOWNLOADED, ignore_patterns=["*/*"], **options
+        )
+        return HubModel(name, Path(folder))
+
+    try:
+        kept = snapshot(local_files_only=True)
+        if kept.weight_files and (kept.takes_images or any(kept.folder.glob("tokenizer*"))):
+            return kept
+    except (OSError, ValueError):
+        pass  # not downloaded yet, or only in part
+    try:
+        return snapshot()
+    except Exception as error:
+        raise InputError(
+            f"cannot download {name} ({describe(error)[:120]}). Check the name and the network, "
+            f"or run `hf download {name} --local-dir FOLDER` on another machine, and give that "
+            "folder in place of the name"
+        ) from None
+
+
+def _imported(library: str, model: str) -> Any:
+    try:
+        return importlib.import_module(library)
+    except ImportError:
+        raise InputError(
+            f"{model} needs {library}. Install it with: pip install 'fedpriv[{_EXTRAS[library]}]'"
+        ) from None
+
+
+@contextmanager
+def _quiet(library: Any) -> Iterator[None]:
+    """transformers reports each head that it leaves out or makes anew, which is what we ask for."""
+    if library.__name__ != "transformers":
+        yield
+        return
+    logs = library.utils.logging
+    level, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logs.set_verbosity(level)
+        if bars:
+            logs.enable_progress_bar()
