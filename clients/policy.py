@@ -24,7 +24,7 @@ _Trust = Literal["local", "shuffle", "distributed", "central", "none"]
 class Policy(TableOptions):
     """`epsilon` and `delta` cap what one client spends over all runs."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=True)
 
     format: int
     trust: _Trust | list[_Trust] = "local"

@@ -9,7 +9,7 @@ import typer
 
 from fedpriv import offline
 from fedpriv.deploy.containers import logs
-from fedpriv.deploy.layout import LINK_PORT, PART_BYTES, NodeFolder, ServerFolder
+from fedpriv.deploy.layout import EXITING, LINK_PORT, PART_BYTES, NodeFolder, ServerFolder
 from fedpriv.errors import FedprivError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -49,6 +49,7 @@ def main() -> None:
     try:
         app()
     except FedprivError as error:
+        logs.say(f"{EXITING}{error.exit_status}")
         logs.fail(str(error))
         sys.exit(error.exit_status)
     except Exception as error:

@@ -35,6 +35,8 @@ NOT_ADMITTED = (
 )
 # What a node logs in place of an error that may quote its data. `up` shows the error itself.
 PRIVATE_CAUSE = "the node cannot use its data file. The cause may quote the file, so it is in"
+# Logged before an error, since Docker forgets the status once it has restarted the service.
+EXITING = "exiting with status "
 AUTHORITY_FILE = "ca.crt"
 # The largest part in which a payload travels.
 PART_BYTES = 2**19

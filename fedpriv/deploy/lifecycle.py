@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.deploy import docker
-from fedpriv.deploy.layout import NOT_ADMITTED, PRIVATE_CAUSE, Deployment
+from fedpriv.deploy.layout import EXITING, NOT_ADMITTED, PRIVATE_CAUSE, Deployment
 from fedpriv.deploy.rendering import DEFAULT_IMAGE, write_compose_files
 from fedpriv.deploy.study import edited_keys
 from fedpriv.errors import FedprivError, InputError, notice
@@ -106,7 +106,7 @@ def _watch(deployment: Deployment, since: float) -> Iterator[dict[str, docker.Co
                 withheld = cause.startswith(PRIVATE_CAUSE)
                 if withheld and not private:
                     continue  # the node is just starting again
-                kind = InputError if withheld or container.exit_status == 2 else FedprivError
+                kind = InputError if f"{EXITING}{InputError.exit_status}" in log else FedprivError
                 cause = _on_this_host(deployment, name, private[-1] if withheld else cause)
                 raise kind(f"{name} stopped: {cause}. Then run `fedpriv deploy up` again")
             notes = [line.removeprefix("note: ") for line in log if line.startswith("note: ")]

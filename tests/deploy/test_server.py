@@ -43,6 +43,16 @@ def test_a_killed_server_gets_the_stored_reports_again_for_free(init, serve, set
     assert summary["reports"] == reports_in_ledgers(deployment) == 100 * summary["rounds"]
 
 
+def test_a_run_without_privacy_needs_a_policy_without_a_cap(cli, init, serve):
+    deployment = init({"privacy.mechanism": "none"})
+    assert serve(deployment)["reports"] == 400
+    assert (
+        cli("deploy", "ledger", deployment.path, "a", "--json").json["studies"][0]["epsilon"]
+        is None
+    )
+    assert "no limit" in cli("deploy", "status", deployment.path).out
+
+
 def test_a_run_is_not_resumed_without_its_seats(init, serve):
     deployment = init()
     with pytest.raises(KeyboardInterrupt):
