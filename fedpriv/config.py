@@ -19,6 +19,7 @@ BUILT_IN_DATA = ("digits", "fashion-mnist", "mnist", "cifar10")
 IN_MEMORY = "in-memory"  # `data.dataset`, where the data was passed to `fedpriv.run`
 
 CLIP_RANGE = (1e-12, 1e12)
+SCATTERING = "scattering"  # the one `model.features` that is built in
 
 Source = str | Path | Mapping[str, Any]
 Count = Annotated[int, Field(ge=1, lt=2**62)]
@@ -70,6 +71,8 @@ class DataConfig(TableOptions):
 
 class ModelConfig(_Table):
     name: str = "linear"
+    features: str | None = None
+    max_tokens: Count | None = None
     options: dict[str, Any] = {}
     loss: str | None = None
     dropout: bool | None = None
@@ -93,6 +96,7 @@ class TrainingConfig(_Table):
     proximal: Annotated[float, Field(ge=0)] | None = None
     batch_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     dropout: Fraction = 0.0
+    average: Annotated[float, Field(ge=0, le=1)] | None = None
     eval_every: Count | None = None
     device: Literal["cpu", "cuda"] = "cpu"
     round_timeout: Positive = 120.0
@@ -204,6 +208,7 @@ def _code_names(config: Config) -> tuple[str, ...]:
     return (
         config.data.dataset,
         config.model.name,
+        config.model.features or "",
         config.model.loss or "",
         config.training.optimizer,
         config.privacy.mechanism,
@@ -297,6 +302,12 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
         is_name = value in (*BUILT_IN_DATA, IN_MEMORY, "from-data")
         if not is_name and not plugins.is_reference(str(value)):
             table[name] = str(folder / Path(value).expanduser())
+    # A hub's publisher/model looks like a path, so only a folder that exists is taken for one.
+    model = tables.get("model")
+    features = model.get("features") if isinstance(model, dict) else None
+    if isinstance(model, dict) and isinstance(features, str | Path) and features != SCATTERING:
+        place = folder / Path(features).expanduser()
+        model["features"] = str(place if place.is_dir() else features)
 
 
 def _known_keys() -> list[str]:

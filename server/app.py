@@ -69,7 +69,7 @@ def _train(
             realised |= watch.check(round, nodes, realised["reports"])
             if plan.config.seed is not None:
                 figures |= tuning_figures(nodes, clip or plan.recipe.clip.bound)
-        progress.round, progress.weights = round, arrays["weights"].numpy()
+        session.advance(round, arrays["weights"].numpy())
         if not np.isfinite(progress.weights).all():
             raise Diverged(f"the weights overflowed in round {round}. Lower training.learning_rate")
         due = round % (plan.config.training.eval_every or 1) == 0 or round == plan.rounds

@@ -20,6 +20,7 @@ from fedpriv.files import (
     write_failure,
     write_json,
 )
+from fedpriv.learning.averaging import Total
 from fedpriv.learning.optimizers import Vector
 from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.numerics.randomness import Key
@@ -47,6 +48,7 @@ class Progress:
     weights: Vector
     optimizer: dict[str, Vector] = field(default_factory=dict)
     totals: dict[str, float] = field(default_factory=dict)
+    summed_weights: Total | None = None  # of the rounds that are averaged
 
 
 class State:
@@ -105,8 +107,12 @@ class State:
                 self._unlogged[name] += json.dumps(line, allow_nan=False) + "\n"
 
     def commit(self, progress: Progress) -> None:
-        tensors = {f"optimizer.{name}": value for name, value in progress.optimizer.items()}
+        tensors: dict[str, Any] = {
+            f"optimizer.{name}": value for name, value in progress.optimizer.items()
+        }
         tensors["weights"] = progress.weights
+        if progress.summed_weights is not None:
+            tensors["summed_weights"] = progress.summed_weights
         header = {
             "format": FORMAT,
             "round": progress.round,
@@ -128,9 +134,9 @@ class State:
         self._log_sizes, self._unlogged = header["log_sizes"], header["unlogged"]
         self._check_log(header.get("log_checksum"))
         self._write_logs()
-        weights = tensors.pop("weights")
+        weights, summed = tensors.pop("weights"), tensors.pop("summed_weights", None)
         optimizer = {name.removeprefix("optimizer."): value for name, value in tensors.items()}
-        return Progress(header["round"], weights, optimizer, header["totals"])
+        return Progress(header["round"], weights, optimizer, header["totals"], summed)
 
     def _check_log(self, expected: int | None) -> None:
         """The log is also the only witness against a checkpoint put back from a copy."""
@@ -148,7 +154,7 @@ class State:
                 "the record of the rounds released. Restore it, or begin a new run in a new folder"
             )
 
-    def _read_checkpoint(self) -> tuple[Line, dict[str, Vector]]:
+    def _read_checkpoint(self) -> tuple[Line, dict[str, Any]]:
         try:
             with safe_open(self._checkpoint, "np") as file:
                 header = json.loads(file.metadata()["fedpriv"])

@@ -6,15 +6,20 @@ from fedpriv.config import Config
 from fedpriv.data.examples import Dataset
 from fedpriv.data.federation import Federation, federate
 from fedpriv.data.sources import load_dataset
+from fedpriv.learning.features.transform import with_transform
 from fedpriv.server.calibration.in_run import checked_calibration
 from fedpriv.trust import resolve_trust
 
 
 def divide(
-    config: Config, dataset: Dataset | None = None, rows: Any = None
+    config: Config, dataset: Dataset | None = None, rows: Any = None, *, for_plan: bool = False
 ) -> tuple[Config, Federation]:
-    """The division, and the config with the defaults that the data decides."""
+    """The division, and the config with the defaults that the data decides.
+
+    A plan needs only the shape of the features, so `for_plan` computes none.
+    """
     resolve_trust(config.privacy, quiet=True)  # a mistyped name should not wait for the data
-    federation = federate(dataset or load_dataset(config, rows), config)
+    dataset = dataset or with_transform(load_dataset(config, rows), config, compute=not for_plan)
+    federation = federate(dataset, config)
     config = config.replace(federation.defaults)
     return checked_calibration(config, federation.schema, federation.calibration), federation

@@ -10,7 +10,7 @@ from fedpriv.server.division import divide
 
 
 def describe_run(config: Config) -> dict[str, Any]:
-    config, federation = divide(config)
+    config, federation = divide(config, for_plan=True)
     schema = federation.schema
     # The user's own code is checked by running it.
     dim = count_weights(config.model, schema) if config.code_folder is None else None

@@ -10,7 +10,9 @@ from torch import nn
 from fedpriv.config import Config
 from fedpriv.data.examples import Examples, Schema
 from fedpriv.errors import InputError, notice
+from fedpriv.learning.averaging import Averaging
 from fedpriv.learning.metrics import evaluate, spread_over_clients
+from fedpriv.learning.optimizers import Vector
 from fedpriv.learning.weights import get_weights, set_weights
 from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.numerics.randomness import Key
@@ -67,8 +69,23 @@ class Session:
         protects = self.plan.config.seed is None and self.plan.privacy.guarantee is not None
         return ("failed", "zero") if protects else ()
 
+    def advance(self, round: int, weights: Vector) -> None:
+        progress = self.progress
+        progress.round, progress.weights = round, weights
+        progress.summed_weights = self._averaging.added(progress.summed_weights, round, weights)
+
+    @property
+    def _averaging(self) -> Averaging:
+        return Averaging(self.plan.config.training.average, self.plan.rounds)
+
+    @property
+    def model_weights(self) -> Vector:
+        """Those that are evaluated, calibrated and stored. Clients train on the latest ones."""
+        progress = self.progress
+        return self._averaging.model(progress.summed_weights, progress.round, progress.weights)
+
     def evaluate(self, examples: Examples) -> dict[str, float | None]:
-        set_weights(self.task.model, self.progress.weights)
+        set_weights(self.task.model, self.model_weights)
         return evaluate(self.task.model, self.task.schema, examples, self.plan.recipe.objective)
 
 
@@ -127,7 +144,7 @@ def open_session(task: Task, plan: Plan, folder: RunFolder, began: float | None 
 def finish(session: Session, pool: Pool) -> dict[str, Any]:
     """Write the model and summary, calibrate, and delete the secrets. Repeatable after a kill."""
     folder, task = session.folder, session.task
-    set_weights(task.model, session.progress.weights)
+    set_weights(task.model, session.model_weights)
     if not folder.summary_file.exists():
         folder.write_summary(_summary(session, folder.write_weights(task.model)))
     if session.progress.totals.get("failed"):

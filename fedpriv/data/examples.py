@@ -1,8 +1,9 @@
 """Labelled examples, and the public description of what they look like."""
 
+import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from fedpriv.errors import InputError
 
 # What an example's parts are called in a user's arrays, unless the config says otherwise.
 INPUTS, TARGETS, CLIENTS = "x", "y", "client"
+_NEWER = ("reading", "transform")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,27 @@ class Schema:
     # How its cells were read: the `edition` of the rules, the table `options` that were declared,
     # and whether the target is a `date`. Release 0.1.0 stored none, and used the first edition.
     reading: dict[str, Any] | None = field(default=None, hash=False)
+    # With one, the fields above describe the model's inputs, and its `raw` the data's own.
+    transform: dict[str, Any] | None = field(default=None, hash=False)
+
+    @property
+    def raw(self) -> "Schema":
+        """The schema that files are read by."""
+        return Schema.from_json(self.transform.get("raw", {})) if self.transform else self
+
+    def transformed(
+        self, record: Mapping[str, Any], shape: tuple[int, ...], *, integer_inputs: bool
+    ) -> "Schema":
+        """The same targets, with the inputs that a transform makes."""
+        return replace(
+            self,
+            input_shape=shape,
+            integer_inputs=integer_inputs,
+            shift=(),
+            scale=(),
+            columns=None,
+            transform={**record, "raw": json.loads(json.dumps(self.to_json()))},
+        )
 
     @property
     def outputs(self) -> int:
@@ -65,7 +88,7 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         """A deployment's parties compare digests of this, so a newer field is left out if unset."""
-        fields = {k: v for k, v in asdict(self).items() if k != "reading" or v is not None}
+        fields = {k: v for k, v in asdict(self).items() if k not in _NEWER or v is not None}
         return {k: list(v) if isinstance(v, tuple) else v for k, v in fields.items()}
 
     @classmethod

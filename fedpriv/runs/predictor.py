@@ -1,9 +1,10 @@
 """A trained model with its preprocessing and calibration, read back from its run folder."""
 
+import functools
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError, describe, notice
 from fedpriv.files import read_bytes
 from fedpriv.learning import metrics
+from fedpriv.learning.features.transform import Transform, with_transform
 from fedpriv.learning.isolation import private_copy
 from fedpriv.learning.models import OBJECT, build_model, checked
 from fedpriv.learning.objectives import objective_for
@@ -80,10 +82,11 @@ class Predictor:
             _find_code(self._folder)
         objective = objective_for(self._schema, self._loss)
         if rows is not None:
-            examples = convert_held_out(self._read(rows), self._schema).held_out()
+            examples = convert_held_out(self._read(rows), self._schema.raw).held_out()
+            examples = replace(examples, inputs=self._model_inputs(examples.inputs))
             return metrics.evaluate(self.model, self._schema, examples, objective)
         config = self._folder.as_begun(self._folder.read_config())
-        federation = federate(load_dataset(config), config)
+        federation = federate(with_transform(load_dataset(config), config), config)
         if federation.schema != self._schema:
             raise InputError(
                 f"the data or its bounds have changed since the run in {self._folder.path}. "
@@ -91,8 +94,12 @@ class Predictor:
             )
         return metrics.evaluate(self.model, self._schema, federation.test, objective)
 
+    @functools.cached_property
+    def _model_inputs(self) -> Callable[[NDArray[Any]], NDArray[Any]]:
+        return Transform.of(self._schema) if self._schema.transform else np.asarray
+
     def _read(self, rows: Any, options: TableOptions | None = None) -> Table:
-        reading = reading_for(self._schema, options or TableOptions(), predicting=True)
+        reading = reading_for(self._schema.raw, options or TableOptions(), predicting=True)
         table = as_table(rows, reading)
         if not len(table):
             raise InputError(f"{table.source} has no rows. Give at least one")
@@ -114,11 +121,12 @@ class Predictor:
     def _parts(self, table: Table, calibrated: bool, keep: Sequence[str] = ()) -> Iterator[Part]:
         """Cells are read as in training: one that is not understood counts as missing."""
         schema, labels = self._schema, np.array(self.classes)
-        inputs = convert_inputs(table, schema, skip=[CLIENTS, *keep])
-        step = max(1, _VALUES_AT_ONCE // max(schema.outputs, math.prod(schema.input_shape)))
+        inputs = convert_inputs(table, schema.raw, skip=[CLIENTS, *keep])
+        sizes = (math.prod(each.input_shape) for each in (schema, schema.raw))
+        step = max(1, _VALUES_AT_ONCE // max(schema.outputs, *sizes))
         for start in range(0, len(table), step):
             rows = slice(start, start + step)
-            scores = self._scores(inputs(rows), table, start)
+            scores = self._scores(self._model_inputs(inputs(rows)), table, start)
             if self.classes:
                 found = scores.softmax(-1).numpy()
                 if calibrated and self._calibration is not None:
@@ -168,6 +176,8 @@ def load_predictor(run_dir: Path, model: nn.Module | None = None) -> Predictor:
         raise InputError(
             f"{folder.weights_file} is damaged, or is another run's. Restore it from a copy"
         )
+    if plugins.is_reference(architecture.features or ""):
+        _find_code(folder)
     module = _rebuilt(folder, architecture, schema) if model is None else private_copy(model)
     module = checked(module, schema, trains=False)
     folder.read_weights(module)

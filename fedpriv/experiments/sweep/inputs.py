@@ -8,6 +8,7 @@ from typing import Any
 from fedpriv.config import Config
 from fedpriv.data.examples import Dataset
 from fedpriv.data.sources import load_dataset
+from fedpriv.learning.features.transform import with_transform
 from fedpriv.learning.metrics import evaluate
 from fedpriv.learning.objectives import objective_for
 from fedpriv.runs.fingerprint import Fingerprint, checksum, of_code, of_examples
@@ -39,7 +40,7 @@ class Inputs:
 
     def dataset(self, config: Config) -> Dataset:
         if (key := data_key(config)) not in self.datasets:
-            self.datasets[key] = load_dataset(config, self._rows)
+            self.datasets[key] = with_transform(load_dataset(config, self._rows), config)
         return self.datasets[key]
 
     def digests(self, config: Config) -> Fingerprint:

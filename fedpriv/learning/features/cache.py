@@ -1,0 +1,112 @@
+"""Computed features on disk. They are as private as the data, so only their owner can read them.
+
+An entry is a file of rows, and a note of how many are done. The note is written second, so an
+interrupted job goes on from its last one.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from fedpriv.errors import FedprivError
+from fedpriv.files import write_json
+
+FORMAT = 1
+_ROWS_AT_ONCE = 32
+_SECONDS_BETWEEN_NOTES = 5.0
+
+# Gives the features of some raw examples, and how many of them failed.
+Compute = Callable[[NDArray[Any]], tuple[NDArray[Any], int]]
+
+
+@dataclass
+class _Note:
+    format: int = FORMAT
+    rows: int = 0
+    failed: int = 0
+    checksum: int = 0
+
+
+def default_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return home / "fedpriv" / "features"
+
+
+def key_for(transform: object, raw: NDArray[Any]) -> str:
+    digest = hashlib.sha256(json.dumps([FORMAT, transform, str(raw.dtype), raw.shape]).encode())
+    for part in _parts(raw):
+        is_text = part.dtype.kind in "OUT"
+        digest.update(json.dumps(part.tolist()).encode() if is_text else part.tobytes())
+    return digest.hexdigest()[:40]
+
+
+def cached(
+    path: Path, raw: NDArray[Any], blank: NDArray[Any], compute: Compute, label: str
+) -> tuple[NDArray[Any], int]:
+    """Features like `blank` for each of `raw`, mapped from the disk, and how many failed."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # a second run waits, and then finds the work done
+            note = _checked_note(path, file, blank.nbytes)
+            if note.rows < len(raw):
+                _fill(path, file, note, raw, compute, label)
+        return np.memmap(path, blank.dtype, "r", shape=(len(raw), *blank.shape)), note.failed
+    except OSError as error:
+        raise FedprivError(
+            f"cannot keep {len(raw) * blank.nbytes / 1e6:,.0f} MB of features in {path.parent}: "
+            f"{error.strerror}. Make room there, or set XDG_CACHE_HOME to another folder"
+        ) from None
+
+
+def _parts(raw: NDArray[Any], first: int = 0) -> Iterator[NDArray[Any]]:
+    for start in range(first, len(raw), _ROWS_AT_ONCE):
+        yield np.asarray(raw[start : start + _ROWS_AT_ONCE])
+
+
+def _checked_note(path: Path, file: BinaryIO, row_bytes: int) -> _Note:
+    """Leave `file` at the end of its sound rows. A damaged entry counts as absent."""
+    try:
+        note = _Note(**json.loads(path.with_suffix(".json").read_bytes()))
+        left, checksum = note.rows * row_bytes, 0
+        while left > 0 and (block := file.read(min(left, 1 << 20))):
+            left, checksum = left - len(block), zlib.crc32(block, checksum)
+        if (note.format, left, note.checksum) == (FORMAT, 0, checksum):
+            return note
+    except (FileNotFoundError, TypeError, ValueError):
+        pass
+    file.seek(0)
+    return _Note()
+
+
+def _fill(
+    path: Path, file: BinaryIO, note: _Note, raw: NDArray[Any], compute: Compute, label: str
+) -> None:
+    console, noted = Console(stderr=True), time.monotonic()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=len(raw), completed=note.rows)
+        for part in _parts(raw, note.rows):
+            features, failed = compute(part)
+            file.write(features.data)
+            note.rows, note.failed = note.rows + len(part), note.failed + failed
+            note.checksum = zlib.crc32(features.data, note.checksum)
+            bar.advance(task, len(part))
+            if note.rows == len(raw) or time.monotonic() - noted > _SECONDS_BETWEEN_NOTES:
+                file.flush()
+                write_json(path.with_suffix(".json"), asdict(note), secret=True)
+                noted = time.monotonic()

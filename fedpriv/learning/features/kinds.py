@@ -1,0 +1,146 @@
+"""The kinds of transform. Each makes a function of one example, from a record and a raw schema."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpriv import plugins
+from fedpriv.config import SCATTERING, Config
+from fedpriv.data.examples import Schema
+from fedpriv.errors import InputError, unknown
+from fedpriv.learning import hub
+from fedpriv.learning.features.record import PerExample, Record
+
+MAX_TOKENS = 128
+
+
+def choose(config: Config, raw: Schema) -> Record | None:
+    """The transform that a config asks for, if any."""
+    name = config.model.features
+    if name is None:
+        return None
+    if name == SCATTERING:
+        return Record(kind=SCATTERING, name=name)
+    if plugins.is_reference(name):
+        return Record(kind="function", name=name)
+    if not hub.is_hub_name(name):
+        raise unknown("model.features", name, [SCATTERING, "publisher/model", "module:function"])
+    model = hub.find(name)
+    if model.takes_images:
+        return Record(kind="image-encoder", name=name, sha256=model.sha256)
+    tokens = config.model.max_tokens or MAX_TOKENS
+    return Record(kind="text-encoder", name=name, sha256=model.sha256, max_tokens=tokens)
+
+
+def is_text(raw: Schema) -> bool:
+    return raw.input_shape == ()
+
+
+def require_text(name: str, raw: Schema) -> None:
+    if not is_text(raw):
+        raise InputError(
+            f"{name} takes text, but the data holds numbers shaped {raw.input_shape}. Set "
+            "data.text_column, give folders of text files, or choose another model"
+        )
+
+
+def image_shape(name: str, raw: Schema) -> tuple[int, ...]:
+    """(channels, height, width), where the data may leave out a single channel."""
+    shape = (1, *raw.input_shape) if len(raw.input_shape) == 2 else raw.input_shape
+    if len(shape) != 3 or raw.integer_inputs or shape[0] > min(shape[1:]):
+        held = "text" if is_text(raw) else f"inputs shaped {raw.input_shape}"
+        raise InputError(
+            f"{name} takes images of (channels, height, width), but the data holds {held}. Give "
+            "images in that order, or choose other features"
+        )
+    return shape
+
+
+def as_pixels(example: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Bytes stay as they are. Other numbers run from 0 to 1 or, in an image with more, to 255."""
+    if example.dtype != np.uint8:
+        example = np.rint(example * (255.0 if example.max() <= 1 else 1.0)).clip(0, 255)
+    return example.astype(np.uint8).reshape(shape)
+
+
+def _scattering(record: Record, raw: Schema) -> PerExample:
+    from fedpriv.learning.features.scattering import SMALLEST_SIDE, Scattering, normalised
+
+    shape = image_shape(record.name, raw)
+    if min(shape[1:]) < SMALLEST_SIDE:
+        raise InputError(
+            f"scattering needs images of {SMALLEST_SIDE} pixels a side or more, but these are "
+            f"{shape[1]} × {shape[2]}. Enlarge them, or remove model.features"
+        )
+    scatter = Scattering(*shape[1:])
+    # Normalised values are small, so half precision loses little, and halves the cache.
+    return lambda image: normalised(scatter(raw.prepare(image).reshape(shape))).astype(np.float16)
+
+
+def _text_encoder(record: Record, raw: Schema) -> PerExample:
+    require_text(record.name, raw)
+    source = hub.find(record.name, record.sha256)
+    tokenizer, model = source.tokenizer(), source.load()
+    encoder = model.get_encoder() if model.config.is_encoder_decoder else model  # type: ignore[operator, union-attr]
+    limit = min(record.max_tokens or MAX_TOKENS, tokenizer.model_max_length)
+
+    def encode(text: str) -> NDArray[Any]:
+        tokens = tokenizer(str(text), truncation=True, max_length=limit, return_tensors="pt")
+        return _standardised(encoder(**tokens).last_hidden_state[0].mean(0))
+
+    return _without_gradients(encode)
+
+
+def _image_encoder(record: Record, raw: Schema) -> PerExample:
+    import torch
+
+    shape = image_shape(record.name, raw)
+    source = hub.find(record.name, record.sha256)
+    preprocess = source.image_preprocessor()
+    model = source.load(**{"num_classes": 0} if source.library == "timm" else {})
+
+    def encode(image: NDArray[Any]) -> NDArray[Any]:
+        found = model(torch.from_numpy(preprocess(as_pixels(image, shape)))[None])
+        if isinstance(found, torch.Tensor):
+            return _standardised(found[0])
+        # Not the pooler's output: a classifier's checkpoint often has no weights for it.
+        states = found.last_hidden_state[0]
+        return _standardised(states.mean((1, 2)) if states.ndim == 3 else states.mean(0))
+
+    return _without_gradients(encode)
+
+
+def _function(record: Record, raw: Schema) -> PerExample:
+    """The user's function of one text, or of one tensor as a model would have got it."""
+    import torch
+
+    function = plugins.load(record.name)
+
+    def encode(example: Any) -> NDArray[Any]:
+        given = str(example) if is_text(raw) else torch.from_numpy(raw.prepare(example))
+        found = torch.as_tensor(function(given)).cpu()
+        return np.array(found.float() if found.is_floating_point() else found.long(), ndmin=1)
+
+    return _without_gradients(encode)
+
+
+def _standardised(vector: Any) -> NDArray[Any]:
+    return np.asarray(
+        ((vector - vector.mean()) / (vector.var(correction=0) + 1e-12).sqrt()).numpy()
+    )
+
+
+def _without_gradients(encode: PerExample) -> PerExample:
+    import torch
+
+    return torch.no_grad()(encode)
+
+
+KINDS: dict[str, Callable[[Record, Schema], PerExample]] = {
+    SCATTERING: _scattering,
+    "text-encoder": _text_encoder,
+    "image-encoder": _image_encoder,
+    "function": _function,
+}

@@ -1,0 +1,36 @@
+"""What a schema stores of its transform: enough to apply the same one anywhere, or to refuse."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedpriv.data.examples import Schema
+from fedpriv.errors import InputError
+
+FORMAT = 1
+
+# From one stored raw example to one input of the model. It never sees a second example, so no
+# padding, batch statistic or rounding can tie one person's input to another's.
+PerExample = Callable[[Any], NDArray[Any]]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format: int = FORMAT
+    kind: str
+    name: str  # as the config gives it
+    sha256: str | None = None  # of a pretrained model's files
+    max_tokens: int | None = None
+
+
+def record_of(schema: Schema) -> Record:
+    stored = {key: value for key, value in (schema.transform or {}).items() if key != "raw"}
+    if isinstance(found := stored.get("format"), int) and found > FORMAT:
+        raise InputError("this model's features were made by a newer fedpriv. Upgrade fedpriv")
+    try:
+        return Record.model_validate(stored)
+    except ValidationError:
+        raise InputError("the stored transform is damaged. Restore it from a copy") from None

@@ -1,0 +1,159 @@
+"""Applying a schema's transform: to a data set, to a party's examples, or to rows to predict."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpriv import plugins
+from fedpriv.config import Config
+from fedpriv.data.examples import Dataset, Examples, Schema
+from fedpriv.errors import InputError, describe, notice
+from fedpriv.learning.features import cache
+from fedpriv.learning.features.kinds import KINDS, choose, is_text
+from fedpriv.learning.features.record import PerExample, Record, record_of
+
+
+@dataclass(frozen=True)
+class Transform:
+    record: Record
+    raw: Schema
+
+    @classmethod
+    def of(cls, schema: Schema, source: str | None = None) -> "Transform":
+        """That of a stored schema. `source` is where its model is here, if elsewhere by now."""
+        record = record_of(schema)
+        if record.kind not in KINDS:
+            raise InputError(f"{record.kind!r} features need a newer fedpriv. Upgrade fedpriv")
+        transform = cls(record.model_copy(update={"name": source or record.name}), schema.raw)
+        if transform._blank.shape != schema.input_shape:
+            raise InputError(
+                f"{record.name} now gives inputs shaped {transform._blank.shape}, but the model "
+                f"takes {schema.input_shape}. Restore what the run began with"
+            )
+        return transform
+
+    @property
+    def schema(self) -> Schema:
+        """Of the model's inputs."""
+        return self.raw.transformed(
+            self.record.model_dump(exclude_none=True),
+            self._blank.shape,
+            integer_inputs=self._blank.dtype.kind in "iu",
+        )
+
+    def __call__(self, raw: NDArray[Any]) -> NDArray[Any]:
+        """The model's inputs for some stored raw examples, without the cache."""
+        self._check_memory()
+        inputs, failed = self._compute(raw)
+        self._report(failed, len(raw))
+        return inputs
+
+    def cached(self, examples: Examples, folder: Path | None = None) -> Examples:
+        if not len(examples):
+            return self.blanked(examples)
+        record, raw = self.record, examples.inputs
+        # A pretrained model is known by its hash, and the user's function by its source.
+        identity = [
+            record.model_dump(exclude={"name"} if record.sha256 else set()),
+            plugins.code_digests([record.name]),
+            [self.raw.shift, self.raw.scale, self.raw.integer_inputs],
+            self._probed.tolist() if plugins.is_reference(record.name) else self._blank.shape,
+        ]
+        path = (folder or cache.default_folder()) / f"{cache.key_for(identity, raw)}.features"
+        self._check_memory()
+        inputs, failed = cache.cached(path, raw, self._blank, self._compute, "Computing features")
+        self._report(failed, len(raw))
+        return replace(examples, inputs=inputs)
+
+    def blanked(self, examples: Examples) -> Examples:
+        """With inputs of the right shape that cost nothing, for a plan."""
+        shape = (len(examples), *self._blank.shape)
+        return replace(examples, inputs=np.broadcast_to(self._blank, shape))
+
+    @functools.cached_property
+    def _one(self) -> PerExample:
+        return KINDS[self.record.kind](self.record, self.raw)
+
+    @functools.cached_property
+    def _probed(self) -> NDArray[Any]:
+        """The transform of an invented example, so that no client's decides the shape."""
+        return self._probe(0)
+
+    @functools.cached_property
+    def _blank(self) -> NDArray[Any]:
+        return np.zeros_like(self._probed)
+
+    def _probe(self, number: int) -> NDArray[Any]:
+        one, raw = self._one, self.raw
+        values = np.random.default_rng(number).random(raw.input_shape)
+        example = values.round().astype(np.int64) if raw.integer_inputs else values
+        try:
+            return one("An example" + " again" * number if is_text(raw) else example)
+        except Exception as error:
+            raise InputError(
+                f"{self.record.name} fails on an invented example ({describe(error)}). It must "
+                "map one example to an array of numbers"
+            ) from error
+
+    def _check_memory(self) -> None:
+        if not plugins.is_reference(self.record.name):
+            return
+        first, other = self._probed, self._probe(1)
+        if first.shape != other.shape:
+            raise InputError(
+                f"{self.record.name} gives arrays shaped {first.shape} and {other.shape}. Pad or "
+                "cut its result to one fixed shape"
+            )
+        if not np.array_equal(first, self._probe(0), equal_nan=True):
+            raise InputError(
+                f"{self.record.name} gives different results for one example, so one person's "
+                "features could depend on another's. Let it keep no state and draw no random "
+                "numbers, and put any model in evaluation mode"
+            )
+
+    def _compute(self, raw: NDArray[Any]) -> tuple[NDArray[Any], int]:
+        """An example that fails keeps its place, with zeros, and so moves no other."""
+        blank, failed = self._blank, 0
+        inputs = np.zeros((len(raw), *blank.shape), blank.dtype)
+        for place in range(len(raw)):
+            try:
+                with np.errstate(all="ignore"):
+                    found = self._one(raw[place])
+                if found.shape != blank.shape or not np.isfinite(found).all():
+                    raise ValueError
+                inputs[place] = found
+            except MemoryError:
+                raise  # the machine's fault, which the cache must not keep
+            except Exception:
+                failed += 1
+        return inputs, failed
+
+    def _report(self, failed: int, count: int) -> None:
+        from fedpriv.data.tables.reading import operator_notice
+
+        if failed:
+            operator_notice(
+                f"{self.record.name} failed on {failed:,} of {count:,} examples, or gave values "
+                "that are not finite or of another shape. Their features count as 0"
+            )
+
+
+def with_transform(dataset: Dataset, config: Config, *, compute: bool = True) -> Dataset:
+    """The data set as the config's model takes it. Unless `compute`, its inputs are blanks."""
+    if (record := choose(config, dataset.schema)) is None:
+        return dataset
+    if config.model.max_tokens and not record.max_tokens:
+        notice(f"model.max_tokens is ignored: {record.name} has no tokenizer")
+    transform = Transform(record, dataset.schema)
+    apply = transform.cached if compute else transform.blanked
+    return replace(
+        dataset,
+        schema=transform.schema,
+        train=apply(dataset.train),
+        test=None if dataset.test is None else apply(dataset.test),
+        calibration=None if dataset.calibration is None else apply(dataset.calibration),
+    )
