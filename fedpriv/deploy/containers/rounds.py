@@ -116,7 +116,7 @@ class Rounds:
             f"{name} refuses ({contact.refusal})" if contact.refusing else f"{name} is missing"
             for name, contact in zip(missing, map(fleet.journal.contact, missing), strict=True)
         ]
-        set_weights(self._session.task.model, self._session.progress.weights)
+        set_weights(self._session.task.model, self._session.model_weights)
         self._session.folder.write_weights(self._session.task.model)
         raise FedprivError(
             f"round {round} needs every node, but {' and '.join(causes)}. The last model stands, "
