@@ -9,7 +9,7 @@ run: setup
 	$(BIN)/fedpriv run
 
 test: setup
-	$(BIN)/pytest -m "not containers"
+	$(BIN)/pytest -m "not containers" --numprocesses 2 --dist loadfile
 
 test-containers: setup
 	$(BIN)/pytest -m containers tests/containers
