@@ -25,6 +25,7 @@ from fedpriv.runtime.pool import Pool
 from fedpriv.server.app import build_server_app
 from fedpriv.server.calibration.spend_book import SpendBook
 from fedpriv.server.checkpoints import Line, State
+from fedpriv.server.resuming import reopen_finished
 from fedpriv.server.session import Session, finish
 
 
@@ -37,6 +38,8 @@ def serve(files: ServerFolder, out: Path, address: str) -> None:
         try:
             if not State(folder).finished:
                 _run(files, folder, Link(address, read_bytes(files.authority)), journal)
+            elif folder.missing():
+                reopen_finished(folder, read_task(files, trains=False))
         except FedprivError as error:
             journal.activity.failure = str(error)
             journal.save()
