@@ -24,9 +24,9 @@ from fedpriv.runtime.ray_launcher import ONE_THREAD
 EXAMPLES, IMAGE_BYTES, TEXT_BYTES = 10_000, 3072, 480
 # Data, clients of 50 examples in a round, rounds, local rate, and the limit's batch on a CPU.
 WORKLOADS = {
-    "dense": ("images", 100, 14, 0.02, 1000),
-    "convnet": ("images", 25, 7, 0.05, 50),
-    "lstm": ("texts", 50, 9, 1.0, 100),
+    "dense": ("images", 100, 10, 0.02, 1000),
+    "convnet": ("images", 20, 7, 0.05, 50),
+    "lstm": ("texts", 40, 8, 1.0, 100),
 }
 SIMULATORS = {"fedpriv": "fedpriv", "pfl": "pfl", "plain loop": "loop", "limit": "limit"}
 NOISE = 0.02  # little, as if the cohort were larger, so that accuracy shows equal training
@@ -34,7 +34,7 @@ NOISE = 0.02  # little, as if the cohort were larger, so that accuracy shows equ
 
 def task_for(model: str, examples: int, device: str) -> dict:
     data, cohort, rounds, rate, large_batch = WORKLOADS[model]
-    cohort, clients = cohort if device == "cpu" else 200, EXAMPLES // examples
+    cohort, clients = cohort if device == "cpu" else 100, EXAMPLES // examples
     source = {
         "seed": 0,
         "code_folder": str(RUNNERS),

@@ -109,7 +109,7 @@ class LocalEpochs(ClientAlgorithm):
         return self.epochs * -(-self.max_examples // self.batch_size)
 
     def steps_for(self, held: Indices) -> Indices:
-        return self.epochs * -(-np.minimum(held, self.max_examples) // self.batch_size)
+        return np.asarray(self.epochs * -(-held.clip(max=self.max_examples) // self.batch_size))
 
     def positions(self, held: Indices, seeds: Indices) -> Indices:
         steps = self.steps_for(held)

@@ -109,7 +109,7 @@ class Cohort:
                 yield group
         if self._long.any():
             with borrowed_generators(self._job.device):
-                yield from map(self._alone, np.flatnonzero(self._long))
+                yield from map(self._alone, np.flatnonzero(self._long).tolist())
 
     def chunks(self, *, small: bool = False) -> Iterator[Tensor]:
         """One unclipped row a client, a few at a time in one buffer, which stays in cache.
@@ -127,7 +127,7 @@ class Cohort:
                 own = slice(first + start, first + stop)
                 rows = buffer if stop - start == len(buffer) else buffer[: stop - start]
                 write(start, stop)
-                for place in np.flatnonzero(self._long[own]):
+                for place in np.flatnonzero(self._long[own]).tolist():
                     with borrowed_generators(self._job.device):
                         alone = self._alone(own.start + place)
                     row_writer(alone.pieces, rows[place : place + 1])(0, 1)

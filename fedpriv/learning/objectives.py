@@ -30,7 +30,7 @@ class Objective(ABC):
 
     own_loss: Loss | None = None
 
-    target_type: ClassVar[type]
+    target_type: ClassVar[type[np.generic]]
     # Whether a softmax of the outputs gives probabilities, which calibration can repair.
     gives_probabilities: ClassVar[bool]
     # How far a table's weights have to move, beside those of a linear model of images.

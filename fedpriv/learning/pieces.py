@@ -75,7 +75,8 @@ class Factored:
         return self.left.shape[2] * self.right.shape[2]
 
     def _alone(self, client: int, length: int) -> "Factored":
-        return Factored(*(f[client : client + 1, :length] for f in (self.left, self.right)))
+        own = slice(client, client + 1), slice(length)
+        return Factored(self.left[own], self.right[own])
 
     def writer(self, buffer: Tensor, first: int) -> Writer:
         if (lengths := self.lengths) is not None:

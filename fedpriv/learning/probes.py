@@ -29,6 +29,7 @@ def blank_inputs(schema: Schema, *leading: int) -> NDArray[Any]:
 def _varied_inputs(schema: Schema) -> list[Tensor]:
     """Batches of two rows, from ordinary to extreme. A model may fail on some."""
     blank, rng = blank_inputs(schema, 2), np.random.default_rng(0)
+    drawn: list[NDArray[Any]]
     if schema.integer_inputs:
         drawn = [rng.integers(0, top, blank.shape) for top in (2, 4, 16, 256)]
     else:

@@ -19,7 +19,7 @@ def _arrays(*tensors: Tensor) -> list[Any]:
 
 
 def _panels(matrix: Tensor) -> Tensor:
-    return matrix.unflatten(1, (-1, LANES)).transpose(0, 1)
+    return torch.unflatten(matrix, 1, (-1, LANES)).transpose(0, 1)
 
 
 class _Recurrence(torch.autograd.Function):
@@ -43,7 +43,8 @@ class _Recurrence(torch.autograd.Function):
         panels = _panels(weight[:, :size])
         lstm.backwards(*_arrays(slopes, panels, gates, cells, of_hidden, of_cell, found))
         of_inputs = found @ weight[:, size:-1] if ctx.needs_input_grad[0] else None
-        return of_inputs, found.flatten(0, 1).T @ seen[:-1].flatten(0, 1), of_hidden, of_cell
+        of_weight = found.flatten(0, 1).T @ seen[:-1].flatten(0, 1)
+        return of_inputs, of_weight, of_hidden, of_cell
 
 
 def long_short_term_memory(*arguments: Any) -> Any:
@@ -88,8 +89,7 @@ class _Convolution(torch.autograd.Function):
         chunks = weight.permute(0, 2, 3, 1).reshape(outputs, down, -1, sparse_convolution.CHUNK)
         kernels = chunks.permute(1, 2, 0, 3).contiguous()
         of_images, of_kernels = torch.zeros(given[1].shape), torch.zeros_like(kernels)
-        found = _arrays(of_images, of_kernels)
-        sparse_convolution.backwards(*given, *_arrays(kernels), ctx.stride, *found)
+        sparse_convolution.backwards(ctx.stride, *given, *_arrays(kernels, of_images, of_kernels))
         of_weight = of_kernels.permute(2, 0, 1, 3).reshape(outputs, down, across, channels)
         of_bias = torch.from_numpy(given[0]).flatten(0, 2).sum(0) if ctx.biased else None
         return of_images.permute(0, 3, 1, 2), of_weight.permute(0, 3, 1, 2), of_bias, None

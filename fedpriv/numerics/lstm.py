@@ -17,7 +17,7 @@ def _tanh_fraction(terms: int) -> tuple[Array, Array]:
     above, below = Polynomial([0]), Polynomial([1])
     for odd in range(2 * terms - 1, 0, -2):
         above, below = below, odd * below + Polynomial([0, 1]) * above
-    return tuple((p.coef[::-1] / below.coef[0]).astype(np.float32) for p in (above, below))  # type: ignore[return-value]
+    return tuple((p.coef[::-1] / below.coef[0]).astype(np.float32) for p in (above, below))
 
 
 _ABOVE, _BELOW = map(tuple, _tanh_fraction(13))

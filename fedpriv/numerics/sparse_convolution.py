@@ -22,10 +22,10 @@ def count_nonzero(values: Array) -> int:
 
 @kernel
 def backwards(
+    strides: tuple[int, int],
     slopes: Array,
     images: Array,
     kernels: Array,
-    strides: tuple[int, int],
     of_images: Array,
     of_kernels: Array,
 ) -> None:

@@ -29,11 +29,11 @@ _NAME = "central"
 
 class _Plan(gaussian.GaussianPlan):
     def encoding(self, key: Key) -> Encoding:
-        return Encoding(trust=_NAME, mechanism=self.privacy.mechanism, clip=self.privacy.clip)
+        return Encoding(trust=_NAME, mechanism=self.privacy.mechanism, clip=self.clip)
 
     def server(self, key: Key) -> ServerSide:
         noise = self.noise.stream(key.derive("noise"), self.shape.dim, self.noise_share)
-        return SumServer(self.shape.dim, self.privacy.clip, self.sampler.expected_cohort, noise)
+        return SumServer(self.shape.dim, self.clip, self.sampler.expected_cohort, noise)
 
     def view(self, key: Key) -> View:
         return SumView(self.noise.factorization, [self.released(self.noise.noise_multiplier)])

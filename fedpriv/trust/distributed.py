@@ -79,7 +79,7 @@ class _Plan(gaussian.GaussianPlan):
         return Encoding(
             trust=_NAME,
             mechanism=self.privacy.mechanism,
-            clip=self.privacy.clip,
+            clip=self.clip,
             sampling=self.sampler.name,
             honest_nodes=self.honest,
             details=self.noise_terms.model_dump(),
@@ -180,7 +180,7 @@ class _Server(ServerSide):
                 "last model stands. Have every owner approve the same roster, and begin a new run"
             )
         cohort = plan.sampler.expected_cohort
-        mean = sum(sound, np.zeros(shape.dim)) * (plan.privacy.clip / cohort)
+        mean = sum(sound, np.zeros(shape.dim)) * (plan.clip / cohort)
         reports = math.ceil(cohort * senders / shape.nodes)
         return Estimate(mean.astype(np.float32), reports, len(offered) - senders)
 

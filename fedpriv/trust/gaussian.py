@@ -54,7 +54,7 @@ class GaussianPlan(PrivacyPlan):
 
     def released(self, deviation: float) -> Sight:
         """The noisy sum behind each round's change to the model."""
-        in_clips = self.sampler.expected_cohort / self.privacy.clip
+        in_clips = self.sampler.expected_cohort / self.clip
         return Sight("the released models", deviation, lambda payloads, mean: mean * in_clips)
 
     def figures(self) -> dict[str, Any]:

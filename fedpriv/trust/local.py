@@ -51,7 +51,7 @@ class _Plan(reports.ReportingPlan):
 
     def server(self, key: Key) -> ServerSide:
         codec = self.encoding(key).compressor(self.shape.dim)
-        return reports.ReportServer(codec, self.privacy.clip)
+        return reports.ReportServer(codec, self.clip)
 
     def preview(self) -> dict[str, Any]:
         if self.reports.delta_per_report:

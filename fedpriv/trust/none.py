@@ -21,10 +21,10 @@ class _Plan(PrivacyPlan):
         return None
 
     def encoding(self, key: Key) -> Encoding:
-        return Encoding(trust=_NAME, mechanism=_NAME, clip=self.privacy.clip)
+        return Encoding(trust=_NAME, mechanism=_NAME, clip=self.clip)
 
     def server(self, key: Key) -> ServerSide:
-        return SumServer(self.shape.dim, self.privacy.clip, self.sampler.expected_cohort, None)
+        return SumServer(self.shape.dim, self.clip, self.sampler.expected_cohort, None)
 
     def caveats(self) -> list[str]:
         return ["This run has no privacy: no noise is added."]

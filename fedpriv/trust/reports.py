@@ -131,7 +131,7 @@ class ReportingPlan(PrivacyPlan):
         return Encoding(
             trust=trust,
             mechanism=self.privacy.mechanism,
-            clip=self.privacy.clip,
+            clip=self.clip,
             epsilon=float(self.reports.epsilon_per_report),
             delta=float(self.reports.delta_per_report),
             frame_seed=key.public_seed("frame"),

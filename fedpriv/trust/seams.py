@@ -179,6 +179,11 @@ class PrivacyPlan(ABC):
     sampler: Sampler
 
     @property
+    def clip(self) -> float:
+        """The bound on a client's vector. The plan has put a number in place of any word."""
+        return float(self.privacy.clip)
+
+    @property
     @abstractmethod
     def guarantee(self) -> Guarantee | None: ...
 

@@ -91,7 +91,7 @@ class _Plan(reports.ReportingPlan):
 
     def server(self, key: Key) -> ServerSide:
         codec = self.encoding(key).compressor(self.shape.dim)
-        return _Server(codec, self.privacy.clip, self.passes, self.shape.clients)
+        return _Server(codec, self.clip, self.passes, self.shape.clients)
 
     def figures(self) -> dict[str, Any]:
         return super().figures() | {
