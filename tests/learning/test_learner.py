@@ -236,3 +236,17 @@ def test_one_huge_input_leaves_the_norms_of_clients_whose_examples_cancel():
     without = learner.train(data, np.arange(1, 200), rng).clipped_sum(1.0)
     data.examples.inputs[0] = 1e9
     assert 0.99 < (cohort(learner, data).clipped_sum(1.0) - without).norm() <= 1.001
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["mlp", "embedding", "recurrent"])
+def test_one_clients_size_and_values_leave_the_others_bits_alone(name, device):
+    model, schema = model_named(name)
+    learner = Learner(model, schema, ALGORITHMS["fedavg"], device=device)
+    data = clients_of(schema, [5, 9, 2, 13, 40])
+    short = Listed(data.partition.order, np.minimum(data.partition.offsets, 30))
+    clean = updates(learner, ClientData(schema, data.examples, short))
+    assert torch.equal(updates(learner, data)[:4], clean[:4])
+    data.examples.inputs[35] = 9001 if schema.integer_inputs else np.nan
+    found = updates(learner, data)
+    assert torch.equal(found[:4], clean[:4]) and not found[4].any()
