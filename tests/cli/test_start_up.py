@@ -15,7 +15,7 @@ from fedpriv.server.dry_run import describe_run
 from fedpriv.server.preparation import prepare
 from fedpriv.server.session import plan_task
 
-NEVER_NEEDED = {"ray", "sklearn", "pyarrow", "pandas", "torch._dynamo", "torchvision"}
+NEVER_NEEDED = {"ray", "sympy", "sklearn", "pyarrow", "pandas", "torch._dynamo", "torchvision"}
 NEVER_NEEDED |= {"dp_accounting", "scipy.stats", "scipy.signal", "transformers"}
 CENTRAL = ("--set=privacy.mechanism=bisr", "--set=privacy.sampling=fixed")
 
