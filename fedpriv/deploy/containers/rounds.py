@@ -41,6 +41,7 @@ class Rounds:
         self._needs_all = session.plan.privacy.server(session.key).lacks(None)
         self._settings: Record = {parcels.TAKES_PARTS: True, census.TITLE: title}
         self._asked: dict[str, int] = {}  # this round's nodes, and how many clients of each
+        self._here: Mapping[str, int] = {}
         self._refused = 0
 
     @cached_property
@@ -59,7 +60,7 @@ class Rounds:
             self._seats.take(name, count)
         shares = self._seats.slots(self._sampler.cohort(round))
         shares |= {name: shares[name][shares[name] < count] for name, count in counts.items()}
-        self._asked = {name: len(shares[name]) for name in counts}
+        self._asked, self._here = {name: len(slots) for name, slots in shares.items()}, counts
         return {
             node: shares.get(name, np.zeros(1, np.int64)) for name, node in self._fleet.ids.items()
         }
@@ -67,9 +68,9 @@ class Rounds:
     def _own_cohorts(self) -> dict[int, None]:
         """The nodes that the run was planned for, always in one order."""
         members = self._seats.taken
-        here = members if self._needs_all else self._fleet.gather(0, members)
+        self._here = {} if self._needs_all else self._fleet.gather(0, members)
         # Such a node refuses for all its clients at once, so one refusal says enough.
-        self._asked = {name: _REFUSED_TO_GIVE_UP for name in members if name in here}
+        self._asked = dict.fromkeys(members, _REFUSED_TO_GIVE_UP)
         # A node that was removed keeps its place, under a number that is no node's.
         return {self._fleet.ids.get(name, place): None for place, name in enumerate(members)}
 
@@ -91,12 +92,12 @@ class Rounds:
 
     def _from_any(self, requests: dict[str, Message]) -> dict[str, Message]:
         for attempt in itertools.count(1):
-            replies = self._fleet.ask([self._afresh(request) for request in requests.values()])
-            if replies or not requests:
+            due = [name for name in requests if name in self._here]
+            replies = self._fleet.ask([self._afresh(requests[name]) for name in due])
+            if replies or not due:
                 break
-            self._note_silence(attempt, requests)
-            here = self._fleet.gather(grace=0)
-            requests = {name: request for name, request in requests.items() if name in here}
+            self._note_silence(attempt, due)
+            self._here = self._fleet.gather(0, requests)
         return replies
 
     def _from_all(self, requests: dict[str, Message]) -> dict[str, Message]:
