@@ -18,6 +18,8 @@ def evaluate(
     model: nn.Module, schema: Schema, examples: Examples, objective: Objective | None = None
 ) -> dict[str, float | None]:
     """`loss`, `accuracy` and the objective's other metrics; None where one is not defined."""
+    if not len(examples):  # a deployed server may hold no test records
+        return {"accuracy": None, "loss": None}
     objective = objective or objective_for(schema)
     rows = _by_row(model, schema, examples, objective)
     metrics = {"accuracy": np.nan, "loss": float(rows["loss"].mean())}

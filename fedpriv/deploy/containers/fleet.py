@@ -64,7 +64,7 @@ class Fleet:
         began, first, complained = time.monotonic(), None, False
         while True:
             counts, now = self.present(), time.monotonic()
-            wanted = [name for name in self.expected if not among or name in among]
+            wanted = [name for name in self.expected if name in among] or self.expected
             missing = [name for name in wanted if name not in counts]
             first = (first or now) if len(missing) < len(wanted) else None
             if first is not None and (not missing or now - first >= grace):
