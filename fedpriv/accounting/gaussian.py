@@ -1,6 +1,6 @@
 """The analytic Gaussian mechanism at sensitivity 1 (Balle and Wang, arXiv 1805.06530).
 
-Every result is rounded to the safe side: more noise, a larger ε or a larger δ.
+Every result is rounded to the safe side: more noise, or a larger ε.
 """
 
 import math
@@ -11,11 +11,6 @@ from scipy.special import erfcx, log_ndtr
 from fedpriv.errors import InputError
 
 _SLACK = 1 + 1e-10
-
-
-def gaussian_delta(sigma: float, epsilon: float) -> float:
-    """The δ of noise with standard deviation `sigma`, at this ε."""
-    return min(1.0, math.exp(_log_delta(sigma, epsilon)) * _SLACK)
 
 
 def gaussian_sigma(epsilon: float, delta: float) -> float:

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from dp_accounting.pld.privacy_loss_mechanism import GaussianPrivacyLoss
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.linalg import toeplitz
@@ -9,7 +10,7 @@ from scipy.optimize import brentq
 
 from fedpriv.accounting import balls_in_bins
 from fedpriv.accounting.balls_in_bins import Bet, slot_gram, split_delta, verified_sigma
-from fedpriv.accounting.gaussian import gaussian_delta, gaussian_sigma
+from fedpriv.accounting.gaussian import gaussian_sigma
 from fedpriv.accounting.mixture import Addition, Removal, draw, gram_root
 from fedpriv.noise import series
 from fedpriv.noise.factorizations import bisr
@@ -68,7 +69,8 @@ def test_verified_noise_is_private_by_quadrature_and_not_wasteful(epsilon, delta
 @pytest.mark.parametrize(("sigma", "epsilon"), [(3.73, 1), (0.5, 9), (8, 1)])
 def test_one_slot_agrees_with_the_analytic_gaussian(kind, sigma, epsilon):
     _, samples = sampled(kind, np.array([[sigma**-2]]), epsilon)
-    assert samples.mean() == pytest.approx(gaussian_delta(sigma, epsilon), rel=0.04, abs=0)
+    exact = GaussianPrivacyLoss(sigma).get_delta_for_epsilon(epsilon)
+    assert samples.mean() == pytest.approx(exact, rel=0.04, abs=0)
 
 
 def test_one_bin_is_planned_as_no_amplification():

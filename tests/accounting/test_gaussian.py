@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedpriv.accounting.gaussian import gaussian_delta, gaussian_epsilon, gaussian_sigma
+from fedpriv.accounting.gaussian import gaussian_epsilon, gaussian_sigma
 from fedpriv.errors import InputError
 
 
@@ -20,7 +20,6 @@ def exact_delta(sigma, epsilon):
 def test_sigma_is_safe_and_tight_against_high_precision(epsilon, delta):
     sigma = gaussian_sigma(epsilon, delta)
     assert exact_delta(sigma, epsilon) <= delta < exact_delta(sigma * (1 - 1e-7), epsilon)
-    assert gaussian_delta(sigma, epsilon) == pytest.approx(delta, rel=1e-5)
 
 
 @given(st.floats(-3, 3), st.floats(-12, -4))

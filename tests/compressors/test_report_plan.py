@@ -5,12 +5,12 @@ import subprocess
 import sys
 
 import pytest
+from dp_accounting.pld.privacy_loss_mechanism import GaussianPrivacyLoss
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fedpriv import InputError
 from fedpriv.accounting.composition import composed_epsilon
-from fedpriv.accounting.gaussian import gaussian_delta
 from fedpriv.compressors.registry import LOCAL_MECHANISMS
 from fedpriv.compressors.report_plan import plan_reports
 
@@ -50,7 +50,7 @@ def test_gaussian_reports_compose_to_the_runs_budget(epsilon, reports, whole_run
     budget = {"epsilon" if whole_run else "epsilon_per_report": epsilon}
     planned = plan("gaussian-local", reports, delta=1e-5, **budget)
     together = planned.compressor(0).scale / 2 / math.sqrt(reports)
-    assert 0.9e-5 < gaussian_delta(together, planned.epsilon) <= 1e-5
+    assert 0.9e-5 < GaussianPrivacyLoss(together).get_delta_for_epsilon(planned.epsilon) <= 1e-5
     assert planned.delta_per_report * reports <= planned.delta == 1e-5
 
 

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from scipy import fft
 
 ANGLES, STRIDE = 8, 4
-CHANNELS = 1 + 2 * ANGLES + ANGLES**2
 SMALLEST_SIDE = 8
 _GROUPS = 27
 _WIDTH, _FREQUENCY, _SLANT = 0.8, 3 * np.pi / 4, 4 / ANGLES
