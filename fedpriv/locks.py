@@ -1,4 +1,4 @@
-"""The lock that keeps two processes from using one folder."""
+"""The lock that keeps two processes from using one folder or file."""
 
 import fcntl
 import os
@@ -10,18 +10,19 @@ from fedpriv.errors import InputError
 
 
 @contextmanager
-def held(folder: Path, *, busy: str, missing: str) -> Iterator[None]:
-    """Hold `folder`, or refuse with `busy`. The system lets go when the process ends, however.
+def held(path: Path, *, busy: str | None, missing: str) -> Iterator[None]:
+    """Hold `path`. If another does, refuse with `busy`, or wait where that is None.
 
-    The lock is `flock` on the folder itself. It leaves no file, and every release takes the same.
+    The lock is `flock` on the path itself, as in every release. It leaves no file, and the system
+    lets go when the process ends, however.
     """
     try:
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
     except OSError as error:
-        raise InputError(f"cannot open {folder}: {error.strerror}. {missing}") from None
+        raise InputError(f"cannot open {path}: {error.strerror}. {missing}") from None
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
         except BlockingIOError:
             raise InputError(busy) from None
         yield

@@ -4,7 +4,6 @@ An entry is a file of rows, and a note of how many are done. The note is written
 interrupted job goes on from its last one.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -22,6 +21,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from fedpriv.errors import FedprivError
 from fedpriv.files import write_json
+from fedpriv.locks import held
 
 FORMAT = 1
 _ROWS_AT_ONCE = 32
@@ -58,8 +58,9 @@ def cached(
     """Features like `blank` for each of `raw`, mapped from the disk, and how many failed."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)  # a second run waits, and then finds the work done
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        # A second run waits, and then finds the work done.
+        with held(path, busy=None, missing="Try again"), path.open("r+b") as file:
             note = _checked_note(path, file, blank.nbytes)
             if note.rows < len(raw):
                 _fill(path, file, note, raw, compute, label)
