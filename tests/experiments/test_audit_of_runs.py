@@ -202,3 +202,12 @@ def test_the_table_shows_the_claim_beside_the_bound(cli):
 )
 def test_bad_arguments_are_refused(cli, arguments, words):
     assert words in cli("audit", *arguments).refusal()
+
+
+def test_an_adaptive_clip_passes_and_its_missing_noise_does_not(audit, monkeypatch):
+    adaptive = {"privacy.clip": "adaptive", "privacy.initial_clip": 0.02}
+    found = audit(adaptive)
+    assert found["passed"] and 0.4 < found["epsilon_lower_bound"] < 1
+    assert audit(LOCAL | adaptive, trials=3000)["passed"]
+    scale_noise(monkeypatch, 0.5)
+    assert "noise" in failures(audit(adaptive))

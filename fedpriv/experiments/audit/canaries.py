@@ -61,16 +61,15 @@ class StandIn:
     def data(self, plan: Plan, axes: Indices, signs: NDArray[Any], rows: Indices) -> ClientData:
         """Client k's update is `signs[j]` times axis `axes[j]`, where j is `rows[k]`."""
         inputs = np.zeros((len(axes), self.inputs), np.float32)
-        inputs[np.arange(len(axes)), axes % self.inputs] = (
-            signs * _CLIPS * plan.privacy.privacy.clip
-        )
+        clip = plan.recipe.clip.announced({}) or plan.recipe.clip.bound
+        inputs[np.arange(len(axes)), axes % self.inputs] = signs * _CLIPS * clip
         schema = Schema("classification", (self.inputs,), tuple(range(self.classes)))
         partition = Listed(rows, np.arange(len(rows) + 1))
         return ClientData(schema, Examples(inputs, axes // self.inputs), partition)
 
     def along_axes(self, update: Floats) -> Floats:
-        """The length of an update along each axis."""
-        table = update.reshape(self.classes, self.inputs)
+        """The length of an update along each axis. An adaptive clip's vote is left out."""
+        table = update[: self.dim].reshape(self.classes, self.inputs)
         return np.ravel((table - table.mean(axis=0)) / (1 - 1 / self.classes) ** 0.5)
 
 
@@ -117,9 +116,13 @@ def run_rounds(plan: Plan, stand_in: StandIn, data: ClientData, key: Key) -> Ite
     cohorts, client_app = simulated_nodes(plan, key, node)
     grid, strategy = PoolGrid(Pool(), client_app, plan.nodes), strategy_for(plan, key, cohorts)
     zeros = ArrayRecord({"weights": Array(np.zeros(stand_in.dim, np.float32))})
+    # An adaptive clip stays at its first value, and the mean is taken back to the bound's units.
+    clip = plan.recipe.clip
+    scale = float(clip.mean_update({}, np.ones(1 + clip.extra, np.float32))[0])
     with server_identity():
         for number in range(1, plan.rounds + 1):
             node.asked.clear()
+            strategy.optimizer.state.clear()
             messages = strategy.configure_train(number, zeros, ConfigRecord(), grid)
             replies = list(grid.send_and_receive(messages))
             if failed := [reply for reply in replies if reply.has_error()]:
@@ -130,6 +133,5 @@ def run_rounds(plan: Plan, stand_in: StandIn, data: ClientData, key: Key) -> Ite
                 Answer(request, np.concatenate(trained), payload)
                 for (request, trained), payload in zip(node.asked, payloads, strict=True)
             ]
-            yield Round(
-                number, answers, released["weights"].numpy().astype(float), bool(counts["dropped"])
-            )
+            mean = released["weights"].numpy().astype(float) / scale
+            yield Round(number, answers, mean, bool(counts["dropped"]))
