@@ -92,7 +92,10 @@ def _panels(
         heading = setting_words({key: setting[key] for key in varied if key not in inner})
         look = looks.setdefault(label, len(looks))
         panels.setdefault(heading, []).append(replace(series, label=label, look=look))
-    y = metric_axis(result)
+    y, seen = metric_axis(result), [v for _, one in lines for v in one.y if v is not None]
+    if len(panels) > 1 and len(set(seen)) > 1:
+        margin = 0.05 * (max(seen) - min(seen))
+        y = replace(y, limits=(min(seen) - margin, max(seen) + margin))
     return [
         Plot(series[start : start + _MOST_LINES], x, y, f"{heading}. {title}" if heading else title)
         for heading, series in (panels or {"": []}).items()

@@ -66,7 +66,9 @@ def sweep_table(found: Json, *, in_words: bool = False) -> Table:
     }
     used = {name: cells for name, cells in columns.items() if set(cells) != {None}}
     lines = zip(rows, *used.values(), strict=True)
-    header = [*(map(key_words, keys) if in_words else keys), *used]
+    header = [*keys, *used]
+    if in_words:
+        header = [*map(key_words, keys), *(name.replace("per run", "spent") for name in used)]
     return header, [[*map(value_text, row["setting"].values()), *cells] for row, *cells in lines]
 
 

@@ -53,7 +53,7 @@ def run_cell(supplies: Supplies, cell: Cell) -> Delivery:
     if supplies.marker.exists():
         return Delivery(_train(cell, supplies.marker.parent / cell.folder, dataset))
     with tempfile.TemporaryDirectory(prefix="fedpriv-run-") as scratch:
-        folder = Path(scratch, "run")
+        folder = Path(scratch, cell.name)
         outcome = _train(cell, folder, dataset)
         files = (path for path in folder.rglob("*") if outcome.summary and path.is_file())
         return Delivery(outcome, {p.relative_to(folder).as_posix(): p.read_bytes() for p in files})
