@@ -1,6 +1,7 @@
 """Measuring compressors: the error, gain and size of single reports, and their times."""
 
 import itertools
+import json
 import math
 import time
 from collections.abc import Callable
@@ -126,7 +127,7 @@ def measure(case: Case, rows: Array) -> Measurement:
         mse_bound=privunit(case.dim, case.epsilon).error,
         gain_predicted=cast(Analysed, codec).gain if case.shipped else None,
         report_coins=has_report_coins(codec.for_round(1)),
-        options=options,
+        options=json.loads(json.dumps(options, default=str), parse_constant=str),
     )
 
 

@@ -22,7 +22,7 @@ def write_comparison(
     results: Sequence[Measurement], training: SweepResult | None, folder: Path
 ) -> None:
     records, figures = [asdict(one) for one in results], Figures(results)
-    flat = [one | {"options": json.dumps(one["options"], default=str)} for one in records]
+    flat = [one | {"options": json.dumps(one["options"])} for one in records]
     write_atomically(
         folder / "compare.csv", csv_text(list(flat[0]), (list(r.values()) for r in flat))
     )
