@@ -1,7 +1,6 @@
-"""Accuracy of the local-DP presets over seeds, and the manual's two pictures."""
+"""Accuracy of the local-DP presets over seeds, and the manual's picture of value bits."""
 
 import argparse
-import json
 import logging
 import tempfile
 from pathlib import Path
@@ -19,43 +18,23 @@ RUNS = {
     "sstq": ("fashion-sstq", {}),
     "frame-cap": ("fashion-frame-cap", {}),
     "shared-cap": ("fashion-frame-cap", {"privacy.mechanism": "shared-cap"}),
-    "privunit": ("fashion-frame-cap", {"privacy.mechanism": "privunit", "privacy.options": {}}),
     "sstq, non-IID": ("fashion-sstq-non-iid", {}),
     "sstq, digits": ("digits-sstq", {}),
 }
-PICTURED = ("privunit", "frame-cap", "shared-cap", "sstq")
 VALUE_BITS = (1, 2, 3, 4, 6)
 
 
-def train(preset: str, overrides: dict, seed: int) -> tuple[dict, dict[int, float]]:
-    """The summary, and the accuracy after each evaluated round."""
+def train(preset: str, overrides: dict, seed: int) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
-        keys = overrides | {"seed": seed, "training.eval_every": 3}
-        result = fedpriv.run(preset, keys, out=Path(scratch, "run"), workers=0)
-        lines = map(json.loads, (result.folder / "metrics.jsonl").read_text().splitlines())
-        return result.summary, {one["round"]: one["accuracy"] for one in lines if "accuracy" in one}
+        keys = overrides | {"seed": seed}
+        return fedpriv.run(preset, keys, out=Path(scratch, "run"), workers=0).summary
 
 
-def accuracy_picture(seeds: int) -> str:
-    """Prints the table of accuracies too."""
-    rows, series = [], {}
-    for name, (preset, overrides) in RUNS.items():
-        summaries, curves = zip(*(train(preset, overrides, s) for s in range(seeds)), strict=True)
-        first, final = summaries[0], [100 * summary["accuracy"] for summary in summaries]
-        spread = f"{np.mean(final):.1f} ± {np.std(final, ddof=1):.1f}"
-        rows.append(
-            (name, first["reports"], first["bits_per_report"], first["uplink_bytes"], spread)
-        )
-        series[name] = Series(
-            f"{name}, {first['bits_per_report']:,} bits",
-            [round * first["reports"] / first["rounds"] for round in curves[0]],
-            np.mean([list(curve.values()) for curve in curves], axis=0).tolist(),
-        )
-    print_table(("run", "reports", "bits", "uplink bytes", "accuracy %"), rows)
-    axes = Axis("clients, with one report each"), Axis("test accuracy", percent=True)
-    return Plot(
-        [series[name] for name in PICTURED], *axes, "Fashion-MNIST, local DP at ε = 4"
-    ).svg()
+def accuracy_row(name: str, seeds: int) -> tuple:
+    summaries = [train(*RUNS[name], seed) for seed in range(seeds)]
+    first, final = summaries[0], [100 * summary["accuracy"] for summary in summaries]
+    spread = f"{np.mean(final):.1f} ± {np.std(final, ddof=1):.1f}"
+    return name, first["reports"], first["bits_per_report"], first["uplink_bytes"], spread
 
 
 def value_bits_picture() -> str:
@@ -77,12 +56,15 @@ def value_bits_picture() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=RUNS, help="these runs, and no picture")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs/img")
     options = parser.parse_args()
     logging.getLogger("fedpriv").setLevel(logging.ERROR)
-    (options.out / "error-against-value-bits.svg").write_text(value_bits_picture())
-    (options.out / "accuracy.svg").write_text(accuracy_picture(options.seeds))
+    header = ("run", "reports", "bits", "uplink bytes", "accuracy %")
+    print_table(header, [accuracy_row(name, options.seeds) for name in options.only or RUNS])
+    if not options.only:
+        (options.out / "error-against-value-bits.svg").write_text(value_bits_picture())
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ from fedpriv.numerics.clipping import clip_rows
 BATCH_VALUES = 2**20
 _WHOLE_REPORT_BYTES = 2
 _EDGE_BYTES = 32
-_REPORT_NUMBERS = 4
+# Short reports repeat under a few numbers, and are then decoded once. Long ones never do.
+_FEW_NUMBERS, _MANY_NUMBERS = 4, 128
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,9 @@ def observe(
 ) -> Reports:
     size = max(1, min(trials, BATCH_VALUES // codec.dim))
     # A server chooses the reports' numbers, so it can ask with the same public coins every time.
-    numbers = _REPORT_NUMBERS if has_report_coins(codec) else 1
-    size = min(size, numbers) if numbers > 1 else size
+    numbers = 1
+    if has_report_coins(codec):
+        size = numbers = min(size, _FEW_NUMBERS if codec.bits <= 16 else _MANY_NUMBERS)
     rows = np.tile(x.astype(np.float32), (size, 1))
     decoders = [at_report(codec, number) for number in range(numbers)]
     known: dict[tuple[int, bytes], float] = {}
