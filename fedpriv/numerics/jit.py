@@ -4,6 +4,8 @@ Numba checks a cached kernel against its own file only. After editing a function
 other files call, delete the `*.nbi` files under `__pycache__`.
 """
 
+# mypy: allow-untyped-calls
+
 import contextlib
 import pickle
 import zlib

@@ -80,7 +80,7 @@ def of_frozen_weights(model: "nn.Module") -> Fingerprint:
 def of_object(model: "nn.Module") -> Fingerprint:
     """A model that no file describes: its layers, and the text of its own `forward` methods."""
     texts = [re.sub(r" at 0x[0-9a-f]+", "", repr(model))]
-    for kind in dict.fromkeys(map(type, model.modules())):
+    for kind in dict.fromkeys(type(layer) for layer in model.modules()):
         if not kind.__module__.startswith("torch."):
             with suppress(OSError, TypeError):  # typed at a prompt, which keeps no text
                 texts.append(inspect.getsource(kind.forward))

@@ -106,7 +106,7 @@ def _start(stack: ExitStack, cpus: int, workers: Workers) -> None:
     folder = stack.enter_context(_session_folder())
     if sys.platform == "linux" and not workers.foreign:
         # Ray would spend a second on a graceful end. Our workers die with it, and hold nothing.
-        kill = node.Node.kill_all_processes
+        kill: Any = node.Node.kill_all_processes
         at_once = {"kill_all_processes": lambda own, **_: kill(own, check_alive=False, wait=True)}
         stack.enter_context(patching.attributes(node.Node, **at_once))
     _reload_token()
