@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from fedpriv.files import csv_text
 
 # Past this many classes, probabilities are written to nine decimals, which is far quicker.
 _FEW_CLASSES = 100
-_DECIMALS = 9
 _MOST_JSON_VALUES = 10_000_000
 
 
@@ -58,12 +58,22 @@ def as_csv(
     header = csv_text([*keep, "prediction", *(f"probability_{label}" for label in classes)], ())
     for part in parts:
         kept = [table.column(name).cells(part.rows) for name in keep]
-        lines = [csv_text(cells, ()) for cells in zip(*kept, part.plain_values(), strict=True)]
-        if part.probabilities is not None:
-            rest = _joined(part.probabilities)
-            lines = [f"{line[:-1]},{more}\n" for line, more in zip(lines, rest, strict=True)]
-        yield header + "".join(lines)
+        lines = _lines(list(zip(*kept, part.plain_values(), strict=True)))
+        if part.probabilities is None:
+            yield header + "".join(f"{line}\n" for line in lines)
+        else:
+            pairs = zip(lines, _joined(part.probabilities), strict=True)
+            yield "".join(
+                [header, *(text for line, more in pairs for text in (line, ",", more, "\n"))]
+            )
         header = ""
+
+
+def _lines(rows: list[tuple[Any, ...]]) -> list[str]:
+    """Each row as CSV, without its line end."""
+    lines = csv_text(rows[0], rows[1:]).split("\n")[:-1]
+    has_breaks = len(lines) > len(rows)
+    return [csv_text(row, ())[:-1] for row in rows] if has_breaks else lines
 
 
 def _joined(probabilities: NDArray[np.float64]) -> list[str]:
@@ -73,11 +83,21 @@ def _joined(probabilities: NDArray[np.float64]) -> list[str]:
         texts = pc.cast(pa.array(probabilities.ravel()), pa.string())
         offsets = np.arange(rows + 1, dtype=np.int32) * classes
         return list(pc.binary_join(pa.ListArray.from_arrays(offsets, texts), ",").to_pylist())
-    # Three digits at a time, from a table of their characters.
-    triples = np.array([f"{n:03}" for n in range(1000)], "S3")
-    whole, rest = np.divmod(np.rint(probabilities * 10**_DECIMALS).astype(np.int32), 10**_DECIMALS)
-    cells = np.empty((rows, classes), "S2,S3,S3,S3,S1")
-    cells["f0"], cells["f4"] = np.array(["0.", "1."], "S2")[whole], ","
-    for field, power in (("f1", 10**6), ("f2", 10**3), ("f3", 1)):
-        cells[field] = triples[rest // power % 1000]
-    return [row.tobytes()[:-1].decode() for row in cells]
+    # Four characters at a time: 0.12, 3456 and 789 with its comma.
+    billionths = np.rint(probabilities * 1e9).astype(np.uint32)
+    first, rest = np.divmod(billionths, 10**7)
+    second, third = np.divmod(rest, 1000)
+    cells = np.empty((rows, classes, 3), np.uint32)
+    for place, (words, digits) in enumerate(zip(_words(), (first, second, third), strict=True)):
+        cells[:, :, place] = words.take(digits)
+    return [str(row.data.cast("B")[:-1], "ascii") for row in cells]
+
+
+@cache
+def _words() -> list[NDArray[np.uint32]]:
+    texts = (
+        [f"{number / 100:.2f}" for number in range(101)],
+        [f"{number:04}" for number in range(10_000)],
+        [f"{number:03}," for number in range(1000)],
+    )
+    return [np.array(own, "S4").view(np.uint32) for own in texts]

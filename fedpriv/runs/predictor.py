@@ -144,7 +144,7 @@ class Predictor:
             raise InputError(
                 f"the model fails on these rows ({describe(error)}). Check their values"
             ) from error
-        if not (finite := scores.isfinite().all(1)).all():
+        if not (finite := scores.sum(1).isfinite()).all():
             raise InputError(
                 f"{table.where(start + int(finite.int().argmin()))}: the model's output is not "
                 "finite. Look for a huge value in that row"

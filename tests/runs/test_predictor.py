@@ -151,6 +151,12 @@ def test_skipped_lines_are_named_and_a_column_is_kept_to_join_on(trained, cli, t
     assert "skipped the empty 2 lines (3, 4)" in outcome.err
     kept = cli("predict", trained.folder, path, "--keep", "note", "--json").json["kept"]
     assert kept == {"note": ["unused", "=1"]}
+    broken = saved(tmp_path / "broken.csv", NEW | {"note": ["two\nlines", "one"]})
+    output = cli("predict", trained.folder, broken, "--keep", "note").out
+    assert [row[:2] for row in csv.reader(io.StringIO(output))][1:] == [
+        ["two\nlines", "yes"],
+        ["one", "no"],
+    ]
     assert "no column 'id'" in cli("predict", trained.folder, path, "--keep", "id").refusal()
 
 
