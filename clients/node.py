@@ -1,6 +1,7 @@
 """A node's clients and model: it trains them in batches, for whichever trust model answers."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from torch import nn
@@ -50,6 +51,9 @@ class Node:
         learner = self.learner(training)
         if weights.shape != (learner.dim,):
             raise PayloadError("the request's weights do not fit this node's model")
+        data = replace(self._data, augmentation=training.augmentation())
+        if data.augmentation and len(data.schema.input_shape) != 3:
+            raise PayloadError("the request asks for augmentation, but this node holds no images")
         learner.load(weights)
         size = learner.methods.clients_per_batch
 
@@ -57,7 +61,7 @@ class Node:
             for start in range(0, len(slots), size):
                 clients = slots[start : start + size]
                 rng = key.generator("batch", request.round, clients[0])
-                updates = ClippedUpdates(learner.train(self._data, clients, rng, health))
+                updates = ClippedUpdates(learner.train(data, clients, rng, health))
                 yield updates if request.clip is None else VotingUpdates(updates, request.clip), rng
 
         return train

@@ -25,6 +25,7 @@ Source = str | Path | Mapping[str, Any]
 Count = Annotated[int, Field(ge=1, lt=2**62)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Side = Annotated[int, Field(ge=1, le=4096)]
 Norm = Annotated[float, Field(ge=CLIP_RANGE[0], le=CLIP_RANGE[1])]
 
 
@@ -67,6 +68,10 @@ class DataConfig(TableOptions):
     task: Literal["classification", "regression"] | None = None
     bounds: str | None = None
     reading: Literal[1, 2] | None = None
+    text_column: Annotated[str, Field(min_length=1)] | None = None
+    image_size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
+    grayscale: bool | None = None
+    memory_mb: Annotated[float, Field(ge=0)] | None = None
 
 
 class ModelConfig(_Table):
@@ -97,6 +102,10 @@ class TrainingConfig(_Table):
     batch_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     dropout: Fraction = 0.0
     average: Annotated[float, Field(ge=0, le=1)] | None = None
+    augment_rotation: Annotated[float, Field(ge=0, le=180)] | None = None
+    augment_shift: Fraction | None = None
+    augment_flip: bool | None = None
+    augment_erase: Annotated[float, Field(ge=0, le=1)] | None = None
     eval_every: Count | None = None
     device: Literal["cpu", "cuda"] = "cpu"
     round_timeout: Positive = 120.0

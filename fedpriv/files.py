@@ -68,6 +68,10 @@ def checked_encoding(name: str) -> str:
     return name
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedpriv"
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()

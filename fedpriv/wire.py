@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from fedpriv.compressors.protocol import Compressor
 from fedpriv.compressors.registry import make_compressor
 from fedpriv.config import CLIP_RANGE, Norm
+from fedpriv.data.augmentation import Augmentation
 from fedpriv.errors import PayloadError
 from fedpriv.learning.algorithms import ClientAlgorithm, LocalEpochs, LocalSteps, most_examples
 
@@ -88,6 +89,10 @@ class LocalTraining(Checked):
     loss: str | None = left_out_unless_set(max_length=200)
     dropout: bool = left_out_unless_set(False)
     adaptive_clip: bool = left_out_unless_set(False)
+    augment_rotation: float = left_out_unless_set(0.0, ge=0, le=180)
+    augment_shift: float = left_out_unless_set(0.0, ge=0, lt=1)
+    augment_flip: bool = left_out_unless_set(False)
+    augment_erase: float = left_out_unless_set(0.0, ge=0, le=1)
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:
@@ -100,6 +105,11 @@ class LocalTraining(Checked):
     def length(self, weights: int) -> int:
         """Of a client's vector: its update, and its vote on an adaptive clip."""
         return weights + self.adaptive_clip
+
+    def augmentation(self) -> Augmentation:
+        return Augmentation(
+            self.augment_rotation, self.augment_shift, self.augment_flip, self.augment_erase
+        )
 
     def algorithm(self) -> ClientAlgorithm:
         common: dict[str, Any] = {

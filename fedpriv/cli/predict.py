@@ -12,7 +12,7 @@ from fedpriv.cli.table_flags import Columns, Encoding, TableSettings, table_opti
 
 def command(
     run_dir: Annotated[Path, typer.Argument(help="A finished run's folder.")],
-    file: Annotated[Path, typer.Argument(help="New rows: a table, .npz or .npy.")],
+    file: Annotated[Path, typer.Argument(help="A table, .npz, .npy, .txt, or a folder of files.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Default: standard output.")
     ] = None,
@@ -31,11 +31,13 @@ def command(
     options, kept = table_options(encoding, columns, table), list(dict.fromkeys(keep or ()))
     if out is not None:
         check_output(out, keep=[file, *(p for p in run_dir.glob("*") if p.suffix != ".csv")])
+    from fedpriv.data.class_folders import FILE, of_files
     from fedpriv.runs import predictions
     from fedpriv.runs.predictor import load_predictor, predict_file
 
     predictor = load_predictor(run_dir)
     rows, parts = predict_file(predictor, file, options, kept)
+    kept = kept or [FILE] * of_files(rows)
     if as_json:
         predictions.check_fits_json(rows, predictor.classes)
         held = list(parts)

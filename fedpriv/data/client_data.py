@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedpriv.data.augmentation import Augmentation, example_seeds
 from fedpriv.data.examples import Examples, Schema, has_label
 from fedpriv.data.partitions import Indices, Partition
+from fedpriv.data.store import DiskArray
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,20 @@ class Batch:
     def inputs(self, steps: slice = slice(None), examples: int | None = None) -> NDArray[Any]:
         """Shaped (steps, clients, examples, ...), so that a step's inputs lie together."""
         rows = np.ascontiguousarray(self.rows[:, steps, :examples].swapaxes(0, 1))
-        return self.data.schema.prepare(self.data.examples.inputs[rows])
+        stored, augmentation = self.data.examples.inputs, self.data.augmentation
+        is_random = isinstance(stored, DiskArray) and stored.redraws is not None
+        if not (is_random or augmentation):
+            return self.data.schema.prepare(stored[rows])
+        seeds = example_seeds(self.seeds, np.arange(self.rows.shape[1])[steps], rows.shape[2])
+        if isinstance(stored, DiskArray) and is_random:
+            from fedpriv.data.items import borrowed_streams
+
+            real = np.ascontiguousarray(self.shares[:, steps, :examples].swapaxes(0, 1)) > 0
+            with borrowed_streams():
+                found = stored.drawn(rows, seeds, real)
+        else:
+            found = stored[rows]
+        return self.data.schema.prepare(augmentation(found, seeds) if augmentation else found)
 
     def take(self, clients: NDArray[Any]) -> "Batch":
         fields = ("rows", "targets", "shares", "sizes", "seeds")
@@ -50,6 +65,7 @@ class ClientData:
     schema: Schema
     examples: Examples
     partition: Partition
+    augmentation: Augmentation = Augmentation()  # noqa: RUF009
 
     @property
     def clients(self) -> int:

@@ -13,10 +13,12 @@ from fedpriv.config import DataConfig, TableOptions
 from fedpriv.data import partitions
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.client_ids import client_ids
-from fedpriv.data.examples import CLIENTS, Examples, Schema, has_label
+from fedpriv.data.examples import CLIENTS, TARGETS, Examples, Schema, has_label
 from fedpriv.data.rows import USUAL_TARGETS, input_array, input_name, read_rows, require
 from fedpriv.data.schemas import feature_bounds, label_text, reading_for, target_bounds
+from fedpriv.data.store import DiskArray, ExampleStore
 from fedpriv.data.tables.categories import category_codes
+from fedpriv.data.tables.column import Column
 from fedpriv.data.tables.encoder import Encoder
 from fedpriv.data.tables.names import listed, quoted
 from fedpriv.data.tables.numbers import Mask, is_number
@@ -82,7 +84,9 @@ def convert(table: Table, schema: Schema, client_column: str | None) -> Owned:
         client_column = CLIENTS
     if client_column is not None:
         require(table, client_column)
-    stored = convert_inputs(table, schema, skip=[client_column or CLIENTS])(slice(None))
+    stored = None if schema.columns or schema.text else _arrays(table, schema)
+    if stored is None:
+        stored = convert_inputs(table, schema, skip=[client_column or CLIENTS])(slice(None))
     examples = Examples(stored, _targets(table, schema, client_column))
     if client_column is None:
         return Owned(examples, table.source, table.caveats)
@@ -119,15 +123,31 @@ def _targets(table: Table, schema: Schema, client_column: str | None) -> NDArray
     if schema.columns is None and not any(map(is_number, classes)):
         numbered = category_codes(table, name, [str(code) for code in range(len(classes))])
         codes = np.where(codes >= 0, codes, numbered)
+    if schema.columns is None and table.class_names is not None:
+        codes = _by_class_names(table, table.class_names, classes, codes)
     if (codes < 0).any():
         _report(table, codes < 0, name, f"left out for having no target among {listed(classes)}")
     return codes
 
 
+def _by_class_names(
+    table: Table, names: Column, classes: Sequence[str], by_label: NDArray[Any]
+) -> NDArray[Any]:
+    """The names count, unless the classes were declared in other words than the data set's."""
+
+    def codes_of(column: Column) -> NDArray[Any]:
+        return category_codes(replace(table, names=(TARGETS,), columns=(column,)), TARGETS, classes)
+
+    if (codes_of(Column(names.values)) < 0).all():
+        return by_label
+    texts, which = names.distinct()
+    return np.where(np.array(list(map(bool, texts)))[which], codes_of(names), by_label)
+
+
 def _quantities(table: Table, schema: Schema, name: str, client_column: str | None) -> NDArray[Any]:
     features, own = feature_bounds(schema), target_bounds(schema, name)
     ranges = {**features.ranges, **own.ranges}
-    if schema.columns is None and not table.arrays:
+    if schema.columns is None and not (table.arrays or schema.text):
         ranges = _unbounded(_input_columns(table, schema, [client_column or CLIENTS])) | ranges
     values = Quantities(table, ranges, features.dates | own.dates, features.from_data).values(name)
     with np.errstate(over="ignore"):
@@ -143,10 +163,13 @@ def _quantities(table: Table, schema: Schema, name: str, client_column: str | No
 
 def convert_inputs(table: Table, schema: Schema, skip: Sequence[str] = (CLIENTS,)) -> Inputs:
     """`skip` names the columns that are no inputs, for a model that takes them in order."""
+    if schema.text is not None:
+        texts = table.column(schema.text)
+        return lambda rows: np.array(texts.cells(rows), object)
     if schema.columns is None:
-        given = input_array(table)
-        inputs = _numbers_in_order(table, schema, skip) if given is None else given
-        return _shaped(inputs, schema, table).__getitem__
+        if (given := _arrays(table, schema)) is None:
+            given = _shaped(_numbers_in_order(table, schema, skip), schema, table)
+        return given.__getitem__
     bounds = feature_bounds(schema)
     if input_name(table) and not any(table.has(n) and n not in table.arrays for n in bounds.names):
         raise InputError(
@@ -157,6 +180,11 @@ def convert_inputs(table: Table, schema: Schema, skip: Sequence[str] = (CLIENTS,
     encoded = Encoder(bounds).encode(table, also={} if target.dates else target.ranges)
     encoded.report()
     return lambda rows: encoded.features(np.float32, rows)
+
+
+def _arrays(table: Table, schema: Schema) -> ExampleStore | None:
+    given = input_array(table)
+    return None if given is None else _shaped(given, schema, table)
 
 
 def _unbounded(names: Sequence[str]) -> dict[str, tuple[float, float]]:
@@ -188,7 +216,7 @@ def _numbers_in_order(table: Table, schema: Schema, skip: Sequence[str]) -> NDAr
     return np.stack([quantities.values(name) for name in names], axis=1)
 
 
-def _shaped(inputs: NDArray[Any], schema: Schema, table: Table) -> NDArray[Any]:
+def _shaped(inputs: ExampleStore, schema: Schema, table: Table) -> ExampleStore:
     def squeezed(shape: Sequence[int]) -> list[int]:
         return [size for size in shape if size != 1]
 
@@ -198,6 +226,8 @@ def _shaped(inputs: NDArray[Any], schema: Schema, table: Table) -> NDArray[Any]:
             f"{table.source} holds {len(inputs):,} inputs shaped {given}, but the model takes "
             f"{wanted}. Reshape them, with one example along the first axis"
         )
+    if isinstance(inputs, DiskArray):
+        return replace(inputs, row_shape=wanted)
     inputs = inputs.reshape(len(inputs), *wanted)
     if inputs.dtype.kind != "f" or np.isfinite(inputs).all():
         return inputs

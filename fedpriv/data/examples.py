@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
+from fedpriv.data import store
 from fedpriv.errors import InputError
 
 # What an example's parts are called in a user's arrays, unless the config says otherwise.
 INPUTS, TARGETS, CLIENTS = "x", "y", "client"
-_NEWER = ("reading", "transform")
+TEXT = "text"
+_NEWER = ("reading", "transform", "text")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Schema:
     # How its cells were read: the `edition` of the rules, the table `options` that were declared,
     # and whether the target is a `date`. Release 0.1.0 stored none, and used the first edition.
     reading: dict[str, Any] | None = field(default=None, hash=False)
+    text: str | None = None  # the column that holds the inputs, if they are raw texts
     # With one, the fields above describe the model's inputs, and its `raw` the data's own.
     transform: dict[str, Any] | None = field(default=None, hash=False)
 
@@ -56,6 +59,7 @@ class Schema:
             shift=(),
             scale=(),
             columns=None,
+            text=None,
             transform={**record, "raw": json.loads(json.dumps(self.to_json()))},
         )
 
@@ -111,7 +115,7 @@ def has_label(targets: NDArray[Any]) -> NDArray[np.bool_]:
 class Examples:
     """Stored inputs, with int64 class numbers or float32 regression targets."""
 
-    inputs: NDArray[Any]
+    inputs: store.ExampleStore
     targets: NDArray[Any]
     clients: NDArray[Any] | None = None  # whose each held-out row is, where that is known
 
@@ -120,7 +124,7 @@ class Examples:
 
     def take(self, rows: NDArray[Any]) -> "Examples":
         clients = None if self.clients is None else self.clients[rows]
-        return Examples(self.inputs[rows], self.targets[rows], clients)
+        return Examples(store.take(self.inputs, rows), self.targets[rows], clients)
 
     def labelled(self) -> "Examples":
         usable = has_label(self.targets)

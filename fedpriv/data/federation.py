@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedpriv.config import Config, DataConfig
-from fedpriv.data import partitions
+from fedpriv.data import partitions, store
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Dataset, Examples, Schema
 from fedpriv.data.partitions import Indices, Listed, Partition
@@ -49,13 +49,31 @@ class Federation:
         arrays = [self.train.examples.inputs, self.train.examples.targets]
         if isinstance(self.train.partition, Listed):
             arrays += [self.train.partition.order, self.train.partition.offsets]
-        for array in arrays:
-            checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+        for part in (part for array in arrays for part in store.chunks(array)):
+            checksum = zlib.crc32(np.ascontiguousarray(part).data, checksum)
         return checksum
+
+
+def check_trainable(schema: Schema, config: Config) -> None:
+    """Refuse text that nothing turns into numbers, and augmentation of what are no images."""
+    if schema.text is not None and not schema.input_shape:
+        raise InputError(
+            "the inputs are text, and a model takes numbers. Set model.features to a frozen "
+            'encoder, such as "sentence-transformers/all-MiniLM-L6-v2", or to a module:function'
+        )
+    keys = [
+        k for k, value in config.dotted().items() if value and k.startswith("training.augment_")
+    ]
+    if keys and (len(schema.input_shape) != 3 or config.model.features):
+        raise InputError(
+            f"{keys[0]} needs a model that takes images, shaped (channels, height, width), and "
+            "not features, which are computed once. Remove that key"
+        )
 
 
 def federate(dataset: Dataset, config: Config) -> Federation:
     """The division is public: it follows the seed, or is the same for all unseeded runs."""
+    check_trainable(dataset.schema, config)
     filled = _defaults(dataset, config.data)
     data = config.data.model_copy(update={k.removeprefix("data."): v for k, v in filled.items()})
     key = Key.from_seed(config.seed or 0).derive("division")

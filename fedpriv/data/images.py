@@ -4,7 +4,6 @@ import gzip
 import importlib.util
 import io
 import math
-import os
 import pickle
 import sys
 import zlib
@@ -18,7 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.data.examples import Dataset, Examples, Schema
+from fedpriv.data.folders import has_classes, splits
 from fedpriv.errors import InputError, describe
+from fedpriv.files import cache_folder
 from fedpriv.numerics.randomness import Key
 
 _DEBIAN_FOLDER = Path("/usr/share/datasets")
@@ -157,16 +158,17 @@ def recognise(folder: Path) -> str:
         if found and (name != "fashion-mnist" or "fashion" in "".join(found.parts[-2:]).lower()):
             return name
     raise InputError(
-        f"{folder} holds neither MNIST's IDX files nor CIFAR-10's batches. "
-        "Point data.dataset at their folder, or at a data file"
+        f"{folder} holds neither MNIST's IDX files nor CIFAR-10's batches, nor two or more class "
+        "folders with images or .txt files. Point data.dataset at such a folder, or at a data file"
     )
 
 
 def load_images(name: str, folder: Path | None, download: bool) -> Dataset:
     images = _SETS[name]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedpriv"
-    roots = [folder] if folder else [cache, _DEBIAN_FOLDER]
+    roots = [folder] if folder else [cache_folder(), _DEBIAN_FOLDER]
     found = next(filter(None, map(images.find, roots)), None)
+    if found is None and folder and has_classes(folder):
+        return _from_class_folders(folder, images.schema)
     if found is None and download:
         _download(images, roots[0])
         found = images.find(roots[0])
@@ -186,6 +188,16 @@ def load_images(name: str, folder: Path | None, download: bool) -> Dataset:
             f"cannot read {name} from {found} ({describe(error)}). Fetch its files again"
         ) from None
     return Dataset(images.schema, train, test)
+
+
+def _from_class_folders(folder: Path, schema: Schema) -> Dataset:
+    """A built-in set that was saved as image files."""
+    from fedpriv.config import DataConfig
+    from fedpriv.data.conversion import read_held_out
+
+    parts = {part: read_held_out(own, schema, DataConfig()) for part, own in splits(folder).items()}
+    test = parts["test"].held_out() if "test" in parts else None
+    return Dataset(schema, parts["train"].examples, test)
 
 
 def _download(images: _ImageSet, root: Path) -> None:

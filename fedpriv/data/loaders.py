@@ -40,13 +40,16 @@ class Chosen:
         whole = len(self.rows) == len(self.data)
         return [tensor if whole else tensor[self.rows] for tensor in self.data.tensors]
 
-    def items(self, source: str) -> list[Any]:
-        data = self.data
-        items = list(data) if self.rows is None else [data[row] for row in self.rows.tolist()]
-        return [self._collated(item, source) for item in items] if self.collate else items
+    def item(self, row: int, source: str) -> Any:
+        return self._collated(self.data[row], source)
+
+    def stream(self, source: str) -> Iterator[Any]:
+        return (self._collated(item, source) for item in self.data)
 
     def _collated(self, item: Any, source: str) -> Any:
         """Alone in its batch, so that the function can mix no two people's examples."""
+        if not self.collate:
+            return item
         try:
             return _only_example(self.collate([item])) if self.batched else self.collate(item)
         except Exception as error:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,24 @@ from torch.utils.data import DataLoader, Dataset
 
 from fedpriv import plugins
 from fedpriv.config import DataConfig
+from fedpriv.data.class_names import declared_classes, named_labels
 from fedpriv.data.examples import CLIENTS, TARGETS
+from fedpriv.data.items import ItemReader
 from fedpriv.data.loaders import choose, origins
 from fedpriv.data.partitions import Indices
 from fedpriv.data.rows import USUAL_TARGETS, array_table, as_array, as_table, is_frame, stack
+from fedpriv.data.store import DiskArray
 from fedpriv.data.tables.column import column_of_cells, text_column
 from fedpriv.data.tables.names import listed, quoted
 from fedpriv.data.tables.reading import Reading
+from fedpriv.data.tables.records import table_of_columns
 from fedpriv.data.tables.table import Table, stacked
 from fedpriv.errors import InputError, describe, notice
 
+_JOINED = (
+    "The training sets declare different classes, which were joined. That list is outside the "
+    "guarantee, unless a bounds file declares it."
+)
 _PARTS = ("train", "test", "calibration")
 _FORMS = (
     "Give a data frame, a mapping of columns, or a data set whose items are dicts, (input, target) "
@@ -37,8 +46,10 @@ def read_objects(
     source = "data" if function is None else data.dataset
     try:
         parts = _parts(given if function is None else function(**(data.options or {})))
-        reader = _Reader(data.target or TARGETS, data.client_column or CLIENTS, reading)
-        tables = {part: reader.table(own, f"{source} ({part})") for part, own in parts.items()}
+        reader = _Reader(data.target, data.client_column or CLIENTS, reading)
+        tables = {"train": reader.table(parts["train"], f"{source} (train)")}
+        lists = set(reader.class_lists)
+        tables |= {p: reader.table(own, f"{source} ({p})") for p, own in list(parts.items())[1:]}
     except InputError:
         raise
     except Exception as error:
@@ -49,20 +60,28 @@ def read_objects(
         if not reading.first_edition:
             raise InputError(f"{overlap}. Give each example to one of them")
         tables["train"] = replace(tables["train"], caveats=(f"{overlap}.",))
-    return tables, _class_names(parts["train"], data.target)
+    classes = declared_classes(parts["train"], data.target)
+    if classes or reading.first_edition or not all(lists):
+        return tables, classes
+    if len(lists) > 1:
+        tables["train"] = replace(tables["train"], caveats=(*tables["train"].caveats, _JOINED))
+        return tables, tuple(sorted(set().union(*lists)))
+    return tables, next(iter(lists), ())
 
 
-def _class_names(data: Any, target: str | None) -> tuple[str, ...]:
-    """As torchvision and Hugging Face declare them."""
-    if is_frame(data):
-        return ()
-    while not hasattr(data, "classes") and hasattr(data, "dataset"):  # a Subset or a loader
-        data = data.dataset
-    features = getattr(data, "features", None)
-    if isinstance(features, Mapping):
-        name = target or next(filter(features.__contains__, USUAL_TARGETS), None)
-        return tuple(getattr(features.get(name), "names", ()))
-    return tuple(map(str, getattr(data, "classes", ())))
+def is_data_set(value: Any) -> bool:
+    """Of torch or Hugging Face."""
+    return _is_collection(value) and not is_frame(value)
+
+
+def read_data_set(given: Any, reading: Reading) -> Table:
+    """Rows to predict or to evaluate on."""
+    try:
+        return _Reader(reading.target, CLIENTS, reading).table(given, "the input")
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot get examples from the input ({describe(error)})") from error
 
 
 def _is_collection(value: Any) -> bool:
@@ -107,14 +126,19 @@ def _parts(given: Any) -> dict[str, Any]:
 class _Reader:
     """Makes tables, and remembers whose each example was, to find those that are used twice."""
 
-    target: str
+    target: str | None
     client: str
     reading: Reading
+    class_lists: set[tuple[str, ...]] = field(default_factory=set)
     _holders: list[str] = field(default_factory=list)
     _rows_are_clients: list[bool] = field(default_factory=list)
     _held: dict[Hashable, list[tuple[Indices, int]]] = field(
         default_factory=lambda: defaultdict(list)
     )
+
+    @cached_property
+    def _items(self) -> ItemReader:
+        return ItemReader(self.reading)
 
     def table(self, data: Any, source: str) -> Table:
         if isinstance(data, list | tuple) and data and _is_collection(data[0]):
@@ -166,17 +190,27 @@ class _Reader:
         else:
             chosen = choose(data, source)
             data, rows, tensors = chosen.data, chosen.rows, chosen.tensors()
-            examples = tensors[0] if tensors else chosen.items(source)
+            examples = tensors[0] if tensors else self._items.items(chosen, source)
             if not len(examples):
                 return None
             table = (
                 self._of_fields(tensors, source) if tensors else self._of_items(examples, source)
             )
+        rows = np.arange(len(table)) if rows is None else rows
+        table = self._with_class_names(table, data, rows)
         self._holders.append(holder)
         self._rows_are_clients.append(not one_client and not table.has(self.client))
-        for store, numbers in origins(data, np.arange(len(table)) if rows is None else rows):
+        for store, numbers in origins(data, rows):
             self._held[store].append((numbers, len(self._holders) - 1))
         return table if len(table) else None
+
+    def _with_class_names(self, table: Table, data: Any, rows: Indices) -> Table:
+        target = next(filter(table.has, filter(None, (self.target, *USUAL_TARGETS))), None)
+        if target is None or self.reading.first_edition:
+            return table
+        names, lists = named_labels(data, rows, table.column(target), target)
+        self.class_lists |= lists
+        return replace(table, class_names=names)
 
     def _of_items(self, items: Any, source: str) -> Table:
         if all(isinstance(item, Mapping) for item in items):
@@ -184,14 +218,19 @@ class _Reader:
         if not all(isinstance(item, tuple | list) for item in items):
             raise TypeError("its items are neither tuples nor dicts")
         inputs, *others = map(list, zip(*items, strict=True))
+        if self.reading.text_column is not None:
+            names = (self.reading.text_column, self.target or TARGETS, self.client)
+            columns = dict(zip(names, (inputs, *others), strict=False))
+            return table_of_columns(source, columns, self.reading)
         return self._of_fields([stack(inputs, source), *others], source)
 
     def _of_fields(self, fields: list[Any], source: str) -> Table:
         if len(fields) not in (2, 3):
             raise TypeError(f"its items have {len(fields)} fields")
-        inputs, *others = (f if isinstance(f, list) else as_array(f, source) for f in fields)
-        named = dict(zip((self.target, self.client), others, strict=False))
-        return array_table(np.asarray(inputs), named, source, self.reading)
+        inputs = fields[0] if isinstance(fields[0], DiskArray) else as_array(fields[0], source)
+        others = (f if isinstance(f, list) else as_array(f, source) for f in fields[1:])
+        named = dict(zip((self.target or TARGETS, self.client), others, strict=False))
+        return array_table(inputs, named, source, self.reading)
 
     def overlap(self) -> str | None:
         """A sentence on the first example that is in two sets, or in two clients."""

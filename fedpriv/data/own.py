@@ -5,12 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedpriv import plugins
 from fedpriv.config import IN_MEMORY, Config, DataConfig
 from fedpriv.data import schemas
+from fedpriv.data.class_folders import of_files, read_classes
 from fedpriv.data.conversion import Owned, convert, convert_held_out, read_held_out
 from fedpriv.data.examples import CLIENTS, INPUTS, Dataset, Schema
-from fedpriv.data.folders import table_parts
+from fedpriv.data.folders import has_classes, splits, table_parts
+from fedpriv.data.pictures import image_shape
 from fedpriv.data.rows import (
     USUAL_INPUTS,
     USUAL_TARGETS,
@@ -39,11 +43,11 @@ _EACH_ROW = (
 
 def load_own(config: Config, given: Any = None) -> Dataset:
     data, bounds = config.data, schemas.declared_bounds(config.data)
-    parts, classes = _read(data, given, bounds)
+    parts, classes = _read(config, given, bounds)
     schema, from_data = _schema(config, parts, bounds, classes)
     train = convert(parts.pop("train"), schema, data.client_column)
     if from_data and schema.columns:
-        schema = schemas.standardised(schema, train.examples.inputs)
+        schema = schemas.standardised(schema, train.examples.inputs[:])
     held = {p: convert_held_out(rows, schema, data.client_column) for p, rows in parts.items()}
     caveats = [_FROM_DATA] * from_data + [_EACH_ROW] * (train.owners is None)
     defaults = {"data.task": schema.task, "data.bounds": data.bounds or schemas.FROM_DATA}
@@ -56,17 +60,27 @@ def load_own(config: Config, given: Any = None) -> Dataset:
 
 
 def _read(
-    data: DataConfig, given: Any, bounds: Bounds | None
+    config: Config, given: Any, bounds: Bounds | None
 ) -> tuple[dict[str, Table], tuple[str, ...]]:
     """The parts of the data, and the names of its classes if it declares them."""
-    named = [name for name in (data.target, data.client_column) if name]
-    reading = Reading(data, data.reading or EDITION, tuple((name,) for name in named))
+    data = config.data
+    named = [name for name in (data.target, data.client_column, data.text_column) if name]
+    reading = Reading(
+        data,
+        data.reading or EDITION,
+        tuple((name,) for name in named),
+        text_column=data.text_column,
+        image_shape=image_shape(config) if data.image_size or data.grayscale else None,
+        memory_mb=data.memory_mb,
+    )
     reading = reading if bounds is None else bounds.declared_to(reading, *named)
     if data.dataset == IN_MEMORY or plugins.is_reference(data.dataset):
         from fedpriv.data.objects import read_objects
 
         return read_objects(given, data, reading)
     path = Path(data.dataset)
+    if has_classes(path):
+        return read_classes(path, config, reading)
     return read_parts(path, reading) if is_array_file(path) else {
         "train": read_rows(path, reading)
     }, ()
@@ -77,12 +91,21 @@ def _schema(
 ) -> tuple[Schema, bool]:
     """The schema, and whether any of it was read from the data."""
     data, table = config.data, parts["train"]
+    if (text := table.reading.text_column) is not None:
+        if name_key(text) in map(name_key, filter(None, [data.target, data.client_column])):
+            raise InputError("data.text_column is also the target or the client's id: change one")
+        table.position(text)
+        schema, from_data = schemas.array_schema(
+            config, table, np.empty(0, object), bounds, classes
+        )
+        return replace(schema, text=text), from_data
     if (name := _array_of_inputs(data, table, bounds)) is not None:
         inputs = input_array(table)
         assert inputs is not None
         parts["train"] = replace(table, arrays={name: inputs})  # so that it is stacked only once
         schema, from_data = schemas.array_schema(config, table, inputs, bounds, classes)
-        if unused := _other_columns(table, name, schema.target, data.client_column or CLIENTS):
+        unused = _other_columns(table, name, schema.target, data.client_column or CLIENTS)
+        if unused and not of_files(table):
             notice(f"the model's input is {quoted(name)}, so {listed(unused)} went unused")
         return schema, from_data
     named = [
@@ -149,8 +172,11 @@ def with_held_out(dataset: Dataset, config: Config, parts: dict[str, Owned]) -> 
 
 
 def _is_part_of(path: Path, folder: Path) -> bool:
-    parts = table_parts(folder) if folder in path.parents else []
-    return any(part.is_relative_to(path) for part in parts)
+    if folder not in path.parents:
+        return False
+    if has_classes(folder):
+        return path.is_dir() and path.is_relative_to(splits(folder)["train"])
+    return any(part.is_relative_to(path) for part in table_parts(folder))
 
 
 def _check_apart(parts: dict[str, Owned]) -> list[str]:

@@ -61,12 +61,12 @@ class Resampled:
 
     def rows(self, clients: Indices, positions: Indices) -> Indices:
         counters = (clients[:, None] * self.size + positions).astype(np.uint64)
-        places = _splitmix(counters + np.uint64(self.salt)) % np.uint64(len(self.pool))
+        places = splitmix(counters + np.uint64(self.salt)) % np.uint64(len(self.pool))
         return np.asarray(self.pool[places])
 
 
-def _splitmix(counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's mixing function. It picks stand-in data and protects nothing."""
+def splitmix(counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's mixing function. It picks stand-in data or augments, and protects nothing."""
     mixed = counters * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)

@@ -1,6 +1,7 @@
 """A user's rows as they come: from a table, an array file, or a data frame and its like."""
 
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fedpriv.data.class_folders import client_remedy, of_files, read_files
 from fedpriv.data.examples import CLIENTS, INPUTS, TARGETS
+from fedpriv.data.folders import has_classes, splits, table_parts
+from fedpriv.data.pictures import channels_first, fitted, is_picture
+from fedpriv.data.store import DiskArray, DiskRow, ExampleStore
 from fedpriv.data.tables.column import cell_text
 from fedpriv.data.tables.formats import read_table
 from fedpriv.data.tables.names import Names, listed, quoted
@@ -21,10 +26,13 @@ from fedpriv.data.tables.reading import Reading
 from fedpriv.data.tables.records import table_of_columns, table_of_records
 from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError, describe
+from fedpriv.files import decode_text, read_bytes
 
 USUAL_INPUTS = (INPUTS, "input_ids", "pixel_values", "image", "img", "input", "inputs", "features")
 USUAL_TARGETS = (TARGETS, "label", "target", "labels")
 _ARRAY_SUFFIXES = (".npz", ".npy")
+# So that a mistyped path is reported, and not classified.
+_FILE_NAME = re.compile(r"\S+(/|\.(txt|csv|tsv|jsonl?|parquet|xlsx|feather|gz|zip))", re.IGNORECASE)
 
 
 def is_array_file(path: Path) -> bool:
@@ -32,7 +40,10 @@ def is_array_file(path: Path) -> bool:
 
 
 def read_rows(path: Path, reading: Reading) -> Table:
-    """A table, or the main part of an array file."""
+    """A table, the main part of an array file, or a folder of images or texts."""
+    takes_files = reading.text_column or reading.image_shape
+    if path.is_dir() and (has_classes(path) or (takes_files and not table_parts(path))):
+        return read_files(splits(path)["train"] if reading.on_node else path, reading, path)
     return read_parts(path, reading)["train"] if is_array_file(path) else read_table(path, reading)
 
 
@@ -77,7 +88,7 @@ def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def array_table(
-    inputs: NDArray[Any], others: Mapping[str, Any], source: str, reading: Reading
+    inputs: ExampleStore, others: Mapping[str, Any], source: str, reading: Reading
 ) -> Table:
     """`others` are targets and ids. Any of another shape is refused only if it is asked for."""
     _check_inputs(inputs, source)
@@ -90,10 +101,10 @@ def array_table(
     if CLIENTS in others and CLIENTS not in columns:  # never fall back to protecting single rows
         raise _no_array(source, CLIENTS, len(inputs))
     table = table_of_columns(source, columns or {INPUTS: np.arange(len(inputs))}, reading)
-    return replace(table, arrays={INPUTS: inputs[:, None] if inputs.ndim == 1 else inputs})
+    return replace(table, arrays={INPUTS: inputs[:][:, None] if inputs.ndim == 1 else inputs})
 
 
-def _check_inputs(inputs: NDArray[Any], source: str) -> NDArray[Any]:
+def _check_inputs(inputs: ExampleStore, source: str) -> ExampleStore:
     if inputs.dtype.kind not in "fiub" or inputs.ndim == 0 or 0 in inputs.shape:
         raise InputError(
             f"{source}: the inputs must be real numbers with a row for each example, but are "
@@ -109,24 +120,23 @@ def input_name(table: Table) -> str | None:
     return next((names[place] for place in usual), names[0] if len(names) == 1 else None)
 
 
-def input_array(table: Table) -> NDArray[Any] | None:
+def input_array(table: Table) -> ExampleStore | None:
     if (name := input_name(table)) is None:
         return None
     cells = table.arrays[name]
-    if isinstance(cells, np.ndarray):
+    if isinstance(cells, np.ndarray | DiskArray):
         return cells
-    return _check_inputs(
-        stack([_channels_first(cell) for cell in cells], table.source), table.source
-    )
+    cells = [_pixels(cell, table.reading) if is_picture(cell) else cell for cell in cells]
+    return _check_inputs(stack(cells, table.source), table.source)
 
 
-def _channels_first(cell: Any) -> Any:
-    return np.atleast_3d(cell).transpose(2, 0, 1) if hasattr(cell, "getbands") else cell
+def _pixels(picture: Any, reading: Reading) -> NDArray[Any]:
+    return fitted(picture, reading.image_shape) if reading.image_shape else channels_first(picture)
 
 
-def stack(cells: Sequence[Any], source: str) -> NDArray[Any]:
+def stack(cells: Sequence[Any], source: str) -> ExampleStore:
     """One array from one for each example. Among numbers, None and text are read cell by cell."""
-    arrays = [as_array(cell, source) for cell in cells]
+    arrays: list[Any] = [c if isinstance(c, DiskRow) else as_array(c, source) for c in cells]
     if 2 * sum(_has_numbers(array) for array in arrays) > len(arrays):
         arrays = [array if array.dtype.kind in "fiub" else _as_numbers(array) for array in arrays]
     if len({array.dtype == np.uint8 for array in arrays}) > 1:  # one would rescale all the rest
@@ -134,6 +144,13 @@ def stack(cells: Sequence[Any], source: str) -> NDArray[Any]:
             f"{source}: some inputs are bytes, which are scaled from 0–255, and others are not. "
             "Give them all one type"
         )
+    if len(shapes := sorted({array.shape for array in arrays})) > 1:
+        raise InputError(
+            f"{source}: every example must have the same shape, but there are {shapes[0]} and "
+            f"{shapes[1]}. Pad them or, for Pillow's images, set data.image_size"
+        )
+    if any(isinstance(array, DiskRow) for array in arrays):
+        return DiskArray.of(arrays)
     return as_array(arrays, source)
 
 
@@ -148,7 +165,9 @@ def _as_numbers(array: NDArray[Any]) -> NDArray[np.float64]:
 
 def require(table: Table, name: str) -> None:
     """Refuse rows that lack this column or array."""
-    if isinstance(table.arrays.get(INPUTS), np.ndarray) and not table.has(name):
+    if of_files(table) and not table.has(name):
+        raise client_remedy(table, name)
+    if isinstance(table.arrays.get(INPUTS), np.ndarray | DiskArray) and not table.has(name):
         raise _no_array(table.source, name, len(table))
     table.position(name)
 
@@ -167,7 +186,9 @@ def is_frame(given: Any) -> bool:
 
 
 def as_table(given: Any, reading: Reading, source: str = "the input") -> Table:
-    """A file, a data frame, a mapping of columns, records, an array or a tensor."""
+    """A file, a data frame, a mapping of columns, records, an array, a tensor, or raw inputs."""
+    if (raw := _raw_inputs(given, reading)) is not None:
+        return table_of_columns(source, {reading.text_column or INPUTS: raw}, reading)
     if isinstance(given, str | os.PathLike):
         return read_rows(Path(given), reading)
     if is_frame(given):
@@ -181,6 +202,24 @@ def as_table(given: Any, reading: Reading, source: str = "the input") -> Table:
     if isinstance(given, Mapping):
         return table_of_columns(source, given, reading)
     return array_table(as_array(given, source), {}, source, reading)
+
+
+def _raw_inputs(given: Any, reading: Reading) -> list[Any] | None:
+    """Texts or pictures, one or many. A text file holds one text a line."""
+    if reading.text_column is None:
+        many = given if isinstance(given, list | tuple) else [given]
+        return list(many) if len(many) and all(map(is_picture, many)) else None
+    if isinstance(given, str) and not (os.path.exists(given) or _FILE_NAME.fullmatch(given)):  # noqa: PTH110
+        return [given]
+    if isinstance(given, str | os.PathLike):
+        if (path := Path(given)).suffix.lower() != ".txt" or path.is_dir():
+            return None
+        text = decode_text(read_bytes(path), reading.options.encoding)
+        return text.removesuffix("\n").split("\n")
+    is_list = isinstance(given, list | tuple) or getattr(given, "ndim", None) == 1
+    if not is_list or is_frame(given) or any(isinstance(row, Mapping) for row in given):
+        return None
+    return list(given)
 
 
 def _holds_many(value: Any) -> bool:

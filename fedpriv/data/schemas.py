@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from fedpriv import plugins
 from fedpriv.config import Config, DataConfig, TableOptions
 from fedpriv.data.examples import INPUTS, TARGETS, Schema
+from fedpriv.data.pictures import image_shape, shape_taken
 from fedpriv.data.rows import USUAL_TARGETS, require
+from fedpriv.data.store import ExampleStore
 from fedpriv.data.tables.bounds import Bounds, read_bounds
 from fedpriv.data.tables.categories import categories_from_data
 from fedpriv.data.tables.encoder import Encoder, centre_and_radius
@@ -27,6 +29,7 @@ _FEW_CLASSES = 20
 _MOST_CLASSES = 10_000
 # A standardised column's deviation: about that of an even spread over [−1, 1].
 _SPREAD = 0.6
+_BYTES = (0.0, 255.0)
 
 
 def declared_bounds(data: DataConfig) -> Bounds | None:
@@ -63,14 +66,21 @@ def reading_for(
     if stored["edition"] > EDITION:
         raise InputError("this model's data was read by a newer fedpriv. Upgrade fedpriv")
     reading = Reading(options, stored["edition"], predicting=predicting, target=schema.target)
+    memory_mb = options.memory_mb if isinstance(options, DataConfig) else None
+    reading = replace(
+        reading, text_column=schema.text, image_shape=shape_taken(schema), memory_mb=memory_mb
+    )
     if predicting:
         hints = dict(stored["options"])
         encoding = hints.pop("encoding", None)
         options = TableOptions(**hints | options.table_options())
         reading = replace(reading, options=options, trained_encoding=encoding)
     if schema.columns is None:
-        expected = ((schema.target, *USUAL_TARGETS), *((name,) for name in required))
-        return reading if predicting else replace(reading, expected=expected, numbers=frozenset())
+        texts = () if schema.text is None else ((schema.text,),)
+        if predicting:
+            return replace(reading, expected=texts)
+        expected = ((schema.target, *USUAL_TARGETS), *texts, *((name,) for name in required))
+        return replace(reading, expected=expected, numbers=frozenset())
     bounds = feature_bounds(schema)
     if not predicting:
         bounds = bounds.joined(target_bounds(schema, schema.target))
@@ -87,8 +97,18 @@ def table_target(data: DataConfig, table: Table | None = None) -> str:
     return data.target
 
 
-def table_schema(data: DataConfig, bounds: Bounds) -> Schema:
+def declared_schema(config: Config, bounds: Bounds) -> Schema:
     """It needs no rows, so a server can make it without seeing any."""
+    data = config.data
+    if not (data.text_column or data.image_size):
+        return table_schema(data, bounds)
+    schema = _with_numbered_classes(_with_target(data, bounds, bounds.find(table_target(data))))
+    if data.text_column:
+        return replace(schema, text=data.text_column)
+    return _scaled(replace(schema, input_shape=image_shape(config)), _BYTES)
+
+
+def table_schema(data: DataConfig, bounds: Bounds) -> Schema:
     target = bounds.find(table_target(data))
     features = bounds.without(target, *filter(None, [data.client_column]))
     if not features.names:
@@ -125,7 +145,7 @@ def standardised(schema: Schema, encoded: NDArray[Any]) -> Schema:
 def array_schema(
     config: Config,
     table: Table,
-    inputs: NDArray[Any],
+    inputs: ExampleStore,
     bounds: Bounds | None,
     classes: tuple[str, ...],
 ) -> tuple[Schema, bool]:
@@ -143,19 +163,27 @@ def array_schema(
             "the classes, or the target's range, were read from the data, which is outside the "
             f"privacy guarantee. Declare {quoted(target)} in a bounds file"
         )
-    schema = _with_target(data, described, described.find(target))
-    if all(re.fullmatch(r"0|-?[1-9]\d*", label) for label in schema.classes):
-        schema = replace(schema, classes=tuple(map(int, schema.classes)))
+    schema = _with_numbered_classes(_with_target(data, described, described.find(target)))
     schema = replace(schema, input_shape=inputs.shape[1:], target=target)
 
-    ends = (0.0, 255.0) if inputs.dtype == np.uint8 else None
+    ends = _BYTES if inputs.dtype == np.uint8 else None
     if Names(described.ranges).find(INPUTS):
         ends = described.ranges[described.find(INPUTS)]
     if ends is not None:
-        shift, scale = centre_and_radius(*ends)
-        return replace(schema, shift=(float(shift),), scale=(float(scale),)), from_data
+        return _scaled(schema, ends), from_data
     own_model = config.model.name == "object" or plugins.is_reference(config.model.name)
     return replace(schema, integer_inputs=own_model and inputs.dtype.kind in "iu"), from_data
+
+
+def _with_numbered_classes(schema: Schema) -> Schema:
+    if all(re.fullmatch(r"0|-?[1-9]\d*", label) for label in schema.classes):
+        return replace(schema, classes=tuple(map(int, schema.classes)))
+    return schema
+
+
+def _scaled(schema: Schema, ends: tuple[float, float]) -> Schema:
+    shift, scale = centre_and_radius(*ends)
+    return replace(schema, shift=(float(shift),), scale=(float(scale),))
 
 
 def _target_from_data(data: DataConfig, table: Table, name: str, most_classes: int) -> Bounds:

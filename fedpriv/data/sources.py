@@ -8,10 +8,10 @@ from fedpriv import plugins
 from fedpriv.config import BUILT_IN_DATA, IN_MEMORY, Config, DataConfig, TableOptions
 from fedpriv.data import images
 from fedpriv.data.examples import Dataset
-from fedpriv.data.folders import table_parts
+from fedpriv.data.folders import has_classes, table_parts
 from fedpriv.errors import InputError, nearest, notice
 
-_OWN_DATA_KEYS = ("task", "bounds")
+_OWN_DATA_KEYS = ("task", "bounds", "text_column", "image_size", "grayscale")
 _FILE_KEYS = ("target", "client_column", *TableOptions.model_fields)
 
 
@@ -54,7 +54,7 @@ def is_own(data: DataConfig) -> bool:
     if data.dataset in BUILT_IN_DATA:
         return False
     path = Path(data.dataset)
-    on_disk = bool(table_parts(path)) if path.is_dir() else path.exists()
+    on_disk = has_classes(path) or bool(table_parts(path)) if path.is_dir() else path.exists()
     return on_disk or data.dataset == IN_MEMORY or plugins.is_reference(data.dataset)
 
 

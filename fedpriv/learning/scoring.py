@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedpriv.data.examples import Schema
+from fedpriv.data.store import ExampleStore
 from fedpriv.learning.isolation import Snapshot, borrowed_generators, seed_generators
 from fedpriv.learning.layers import apply_layer, layer_stack
 from fedpriv.learning.probes import blank_inputs, mixes_rows
@@ -20,19 +20,19 @@ _ROWS_AT_ONCE = 256
 Scorer = Callable[[Tensor], Tensor]
 
 
-def predict_scores(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> Tensor:
+def predict_scores(model: nn.Module, schema: Schema, stored: ExampleStore) -> Tensor:
     """The model's outputs, shaped (rows, outputs), for inputs in their stored form."""
     with _scorer(model, schema) as score:
         return _joined(score, schema, stored)
 
 
-def quick_scores(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> Iterator[Tensor]:
+def quick_scores(model: nn.Module, schema: Schema, stored: ExampleStore) -> Iterator[Tensor]:
     """The same in chunks, for test metrics. Those are outside the guarantee, so trust a trial."""
     with _scorer(model, schema, trusting=True) as score:
         yield from _chunks(score, schema, stored)
 
 
-def probabilities(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> NDArray[np.float64]:
+def probabilities(model: nn.Module, schema: Schema, stored: ExampleStore) -> NDArray[np.float64]:
     """NaN for a row on which the model fails, so that one record cannot stop the others."""
     blank = torch.from_numpy(blank_inputs(schema))
 
@@ -48,13 +48,13 @@ def probabilities(model: nn.Module, schema: Schema, stored: NDArray[Any]) -> NDA
         return _joined(forgiving, schema, stored).double().softmax(-1).numpy()
 
 
-def _chunks(score: Scorer, schema: Schema, stored: NDArray[Any]) -> Iterator[Tensor]:
+def _chunks(score: Scorer, schema: Schema, stored: ExampleStore) -> Iterator[Tensor]:
     for start in range(0, len(stored), _ROWS_AT_ONCE):
         inputs = torch.from_numpy(schema.prepare(stored[start : start + _ROWS_AT_ONCE]))
         yield score(inputs).reshape(-1, schema.outputs)
 
 
-def _joined(score: Scorer, schema: Schema, stored: NDArray[Any]) -> Tensor:
+def _joined(score: Scorer, schema: Schema, stored: ExampleStore) -> Tensor:
     return torch.cat([torch.empty(0, schema.outputs), *_chunks(score, schema, stored)])
 
 

@@ -54,6 +54,10 @@ def local_training(config: Config) -> LocalTraining:
         loss=config.model.loss,
         dropout=bool(config.model.dropout),
         adaptive_clip=bool(clip_for(config.privacy).extra),
+        augment_rotation=training.augment_rotation or 0.0,
+        augment_shift=training.augment_shift or 0.0,
+        augment_flip=bool(training.augment_flip),
+        augment_erase=training.augment_erase or 0.0,
     )
 
 

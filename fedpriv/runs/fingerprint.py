@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from fedpriv import plugins
 from fedpriv.config import Config
 from fedpriv.data.examples import Examples
+from fedpriv.data.store import chunks
 from fedpriv.errors import InputError
 from fedpriv.files import read_toml, read_versioned_json, write_json
 from fedpriv.runs.folder import RunFolder
@@ -35,6 +37,8 @@ def checksum(parts: Iterable[Any]) -> str:
     """Of texts and arrays. It shows accidents, and is no defence against forgery."""
     total = 0
     for part in parts:
+        if getattr(part, "dtype", None) == np.object_:  # raw texts
+            part = json.dumps(part.tolist())
         raw = part.encode() if isinstance(part, str) else np.ascontiguousarray(part).data
         total = zlib.crc32(raw, total)
     return f"{total:08x}"
@@ -63,7 +67,7 @@ def of_code(config: Config) -> Fingerprint:
 
 def of_examples(**parts: Examples | None) -> Fingerprint:
     return {
-        f"the {name} data": checksum([examples.inputs, examples.targets])
+        f"the {name} data": checksum(chain(chunks(examples.inputs), [examples.targets]))
         for name, examples in parts.items()
         if examples is not None
     }

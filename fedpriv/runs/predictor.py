@@ -17,6 +17,7 @@ from fedpriv.config import ModelConfig, TableOptions
 from fedpriv.data.conversion import convert_held_out, convert_inputs
 from fedpriv.data.examples import CLIENTS, Schema
 from fedpriv.data.federation import federate
+from fedpriv.data.objects import is_data_set, read_data_set
 from fedpriv.data.rows import as_table
 from fedpriv.data.schemas import reading_for, target_bounds
 from fedpriv.data.sources import load_dataset
@@ -45,6 +46,7 @@ class Predictor:
 
     `rows` is a table's file, or an .npz or .npy file; for a model of a table, also a data frame, a
     mapping of names to columns or a list of records; for any other model, an array or a tensor.
+    A model of text also takes texts, and one of images takes Pillow's; either takes a folder.
     `model` is the bare torch module, which takes preprocessed inputs.
     """
 
@@ -100,7 +102,7 @@ class Predictor:
 
     def _read(self, rows: Any, options: TableOptions | None = None) -> Table:
         reading = reading_for(self._schema.raw, options or TableOptions(), predicting=True)
-        table = as_table(rows, reading)
+        table = read_data_set(rows, reading) if is_data_set(rows) else as_table(rows, reading)
         if not len(table):
             raise InputError(f"{table.source} has no rows. Give at least one")
         if empty := table.empty_lines:

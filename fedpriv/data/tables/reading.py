@@ -28,6 +28,10 @@ class Reading:
     predicting: bool = False
     trained_encoding: str | None = None
     target: str | None = None
+    # Where the inputs are raw: the column of texts, or the shape that pictures are fitted to.
+    text_column: str | None = None
+    image_shape: tuple[int, int, int] | None = None
+    memory_mb: float | None = None  # inputs beyond this go to disk
 
     @property
     def first_edition(self) -> bool:

@@ -31,6 +31,8 @@ class Table:
     # Columns whose cells are arrays, such as images, as they came.
     arrays: Mapping[str, Any] = field(default_factory=dict)
     client_column: str | None = None  # where the source itself names each row's client
+    # What each row's label stands for, or "", where its data set declares names.
+    class_names: Column | None = None
     ordered: bool = True  # false if the rows disagree on the columns' order
 
     def __len__(self) -> int:
@@ -139,8 +141,12 @@ def stacked(source: str, parts: Sequence[Table]) -> Table:
         name: [cell for part in parts for cell in part.arrays.get(name, [None] * len(part))]
         for name in dict.fromkeys(name for part in parts for name in part.arrays)
     }
+    class_names = None
+    if any(part.class_names for part in parts):
+        class_names = joined([p.class_names or constant_column("", len(p)) for p in parts])
     return replace(
         parts[0],
+        class_names=class_names,
         source=source,
         names=tuple(names),
         columns=columns,

@@ -1,10 +1,12 @@
 """The check of an owner's data file, before any budget is spent on it."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedpriv.clients.policy import Policy
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Schema, has_label
+from fedpriv.data.store import ExampleStore, chunks
 from fedpriv.deploy.layout import NodeFolder
 from fedpriv.deploy.party_data import data_file, read_clients
 from fedpriv.errors import InputError
@@ -12,6 +14,10 @@ from fedpriv.errors import InputError
 
 class NothingToLearn(InputError):
     """Its text quotes no cell, so it may go to a log."""
+
+
+def _holds_anything(inputs: ExampleStore) -> NDArray[np.bool_]:
+    return np.concatenate([part.reshape(len(part), -1).any(axis=1) for part in chunks(inputs)])
 
 
 def usable_clients(
@@ -22,7 +28,7 @@ def usable_clients(
     labelled = has_label(data.examples.targets)
     if not labelled.any():
         lack = f"a usable target in {schema.target!r}"
-    elif not np.any(labelled & data.examples.inputs.reshape(len(labelled), -1).any(axis=1)):
+    elif not np.any(labelled & _holds_anything(data.examples.inputs)):
         lack = "both a target and a usable input"
     else:
         return data, ids

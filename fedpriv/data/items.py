@@ -1,0 +1,187 @@
+"""Reading the items of a torch or Hugging Face data set, whose inputs may be large or random.
+
+An input goes to disk once the data passes `data.memory_mb`. A set that draws random numbers is
+asked again for each use in training, with the generators seeded from the client's own stream.
+"""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedpriv.data.loaders import Chosen
+from fedpriv.data.pictures import Shape, channels_first, fitted, is_picture
+from fedpriv.data.rows import USUAL_INPUTS
+from fedpriv.data.store import DiskRow, Spool, memory_bytes
+from fedpriv.data.tables.column import cell_text, is_array
+from fedpriv.data.tables.reading import Reading
+from fedpriv.errors import notice
+
+_BLOCK = 16
+_MOST_TRIALS = 8
+# A number in a Python list takes this many bytes.
+_LISTED_BYTES = 32
+
+
+@contextmanager
+def borrowed_streams() -> Iterator[None]:
+    """Leave the global generators of Python, NumPy and torch as they were found."""
+    python, numpy, own = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(own)
+
+
+def _seed(seed: int) -> None:
+    """Each generator gets other bits, since all three are the same algorithm."""
+    random.seed(seed)
+    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
+    torch.default_generator.manual_seed(seed)
+
+
+def _streams() -> tuple[Any, ...]:
+    _, key, *place = np.random.get_state()
+    return (
+        random.getstate(),
+        np.asarray(key).tobytes(),
+        place,
+        torch.get_rng_state().numpy().tobytes(),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Set:
+    chosen: Chosen
+    source: str
+    image_shape: Shape | None
+
+    def split(self, item: Any) -> tuple[Any, NDArray[Any] | None]:
+        """Where an item has its input, and that input if it is an array of numbers."""
+        if isinstance(item, Mapping):
+            arrays = [name for name, cell in item.items() if is_array(cell)]
+            usual = (name for name in USUAL_INPUTS if name in arrays)
+            place = next(usual, arrays[0] if len(arrays) == 1 else None)
+        else:
+            place = 0 if isinstance(item, tuple | list) and item and is_array(item[0]) else None
+        if place is None:
+            return None, None
+        cell = item[place]
+        if is_picture(cell) and self.image_shape:
+            cell = fitted(cell, self.image_shape)
+        elif is_picture(cell) and isinstance(item, Mapping):
+            cell = channels_first(cell)
+        with suppress(TypeError, ValueError):  # it is refused later, with its place
+            values = np.asarray(cell.detach().cpu() if hasattr(cell, "detach") else cell)
+            if values.dtype.kind in "fiub" and values.size:
+                return place, values
+        return place, None
+
+    def uses_own_generator(self, rows: list[int]) -> bool:
+        """Whether an input differs between two readings under one seed."""
+
+        def read(row: int) -> bytes | None:
+            _seed(row)
+            values = self.split(self.chosen.item(row, self.source))[1]
+            return None if values is None else values.tobytes()
+
+        return any(read(row) != read(row) for row in rows[: min(_MOST_TRIALS, len(rows) // 2 + 1)])
+
+
+def _scalars(item: Any) -> tuple[str, ...]:
+    return tuple(cell_text(c)[0] for c in (item.values() if isinstance(item, Mapping) else item))
+
+
+@dataclass(frozen=True, slots=True)
+class _Redraw:
+    """A draw that fails, or that comes with another label, gives way to the first one."""
+
+    data: _Set
+    row: int
+    labels: tuple[str, ...]
+
+    def __call__(self, seed: int) -> NDArray[Any] | None:
+        _seed(seed)
+        try:
+            item = self.data.chosen.item(self.row, self.data.source)
+            return self.data.split(item)[1] if _scalars(item) == self.labels else None
+        except Exception:
+            return None
+
+
+class ItemReader:
+    """All the sets that it reads share one allowance of memory, and one file."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._room = reading, memory_bytes(reading.memory_mb)
+        self._told: set[str] = set()
+
+    @cached_property
+    def _spool(self) -> Spool:
+        return Spool()
+
+    def items(self, chosen: Chosen, source: str) -> list[Any]:
+        data = _Set(chosen, source, self._reading.image_shape)
+        with borrowed_streams():
+            if chosen.rows is None:
+                return self._streamed(data)
+            return list(self._indexed(data, chosen.rows.tolist()))
+
+    def _streamed(self, data: _Set) -> list[Any]:
+        _seed(0)
+        before = _streams()
+        items = [self._kept(data, item) for item in data.chosen.stream(data.source)]
+        if _streams() != before:
+            self._tell(
+                f"{data.source} draws random numbers, but a stream is read only once. For a new "
+                "draw each round, give it __getitem__, or use the training.augment_ keys"
+            )
+        return items
+
+    def _indexed(self, data: _Set, rows: list[int]) -> Iterator[Any]:
+        """Seeding takes longer than reading most items, so it begins where a draw is first seen."""
+        if is_random := data.uses_own_generator(rows):
+            self._tell(
+                f"{data.source} draws from a generator of its own, which the seed does not fix. "
+                "For a run that repeats, use the global one of torch, NumPy or Python"
+            )
+        untouched = _streams()
+        for start in range(0, len(rows), _BLOCK):
+            block = rows[start : start + _BLOCK]
+            if not is_random:
+                items = [data.chosen.item(row, data.source) for row in block]
+                if not (is_random := _streams() != untouched):
+                    yield from map(self._kept, itertools.repeat(data), items)
+                    continue
+            for row in block:
+                _seed(row)
+                item = data.chosen.item(row, data.source)
+                yield self._kept(data, item, row)
+
+    def _kept(self, data: _Set, item: Any, random_row: int | None = None) -> Any:
+        place, values = data.split(item)
+        if values is None:
+            return item
+        cell: Any = item[place]
+        self._room -= values.size * (_LISTED_BYTES if isinstance(cell, list) else values.itemsize)
+        if random_row is not None:
+            cell = DiskRow.of(values, self._spool, _Redraw(data, random_row, _scalars(item)))
+        elif self._room < 0:
+            cell = DiskRow.of(values, self._spool)
+        elif is_picture(cell):
+            cell = values
+        return {**item, place: cell} if isinstance(item, Mapping) else (cell, *item[1:])
+
+    def _tell(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            notice(text)
