@@ -8,6 +8,7 @@ import argparse
 import gzip
 import logging
 import os
+import re
 import resource
 import statistics
 import subprocess
@@ -88,12 +89,15 @@ def oversized_commands(folder: Path):
 
     table = save(folder / "thousand.csv", numbers(100_000, 2, 1_000))
     yield "1,000 classes, 100,000 rows", train(table, task="classification")
-    yield "predict for those rows", ("predict", f"{table}-run", table, "--out", folder / "out.csv")
+    yield (
+        "1,000 classes, predict for those rows",
+        ("predict", f"{table}-run", table, "--out", folder / "out.csv"),
+    )
     (folder / "out.csv").unlink(missing_ok=True)
 
     wide = save(folder / "wide.csv", numbers(300, 9_000))
     yield "9,000 columns, 300 rows", train(wide)
-    yield "predict for those rows", ("predict", f"{wide}-run", wide)
+    yield "9,000 columns, predict for those rows", ("predict", f"{wide}-run", wide)
     yield "audit --dim 1000000000", ("audit", "sstq", "--dim", 10**9)
     yield "compare --dim 1000000000", ("compare", "--dim", 10**9, "--out", folder / "compared")
 
@@ -117,8 +121,9 @@ def capped(arguments: tuple) -> tuple[str, str, str]:
     return outcome, f"{usage.ru_utime + usage.ru_stime:.1f}", f"{usage.ru_maxrss / 1e6:.2f}"
 
 
-def oversized(folder: Path) -> None:
-    results = [(name, *capped(command)) for name, command in oversized_commands(folder)]
+def oversized(folder: Path, only: str) -> None:
+    commands = oversized_commands(folder)
+    results = [(name, *capped(command)) for name, command in commands if re.search(only, name)]
     print_table(("input", "outcome", "processor seconds", "peak GB"), results)
 
 
@@ -154,5 +159,10 @@ def growth(folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["oversized", "growth"])
+    parser.add_argument("--only", default="", help="A pattern for the oversized inputs to run.")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        {"oversized": oversized, "growth": growth}[parser.parse_args().part](Path(scratch))
+        if arguments.part == "growth":
+            growth(Path(scratch))
+        else:
+            oversized(Path(scratch), arguments.only)
