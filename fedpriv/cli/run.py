@@ -98,7 +98,7 @@ def summary_rows(summary: dict[str, Any]) -> list[Row]:
         ("reports", f"{summary['reports']:,} in {summary['rounds']:,} rounds"),
         (
             "uplink",
-            f"{summary['uplink_bytes']:,} bytes, {summary['bits_per_report']:,} bits a report"
+            f"{summary['uplink_bytes']:,} bytes, {summary['bits_per_report']:,} bits a {_message(summary['privacy'])}"
             + _coins(summary["privacy"]),
         ),
     ]
@@ -121,7 +121,7 @@ def _plan_rows(plan: dict[str, Any]) -> list[Row]:
         ("rounds", f"{plan['rounds']:,} of {plan['clients_per_round']:,} clients"),
         ("sampling", privacy["sampling"]),
         ("reports per client", f"at most {plan['reports_per_client']:,}"),
-        ("bits per report", f"{plan['bits_per_report']:,}{_coins(privacy)}"),
+        (f"bits per {_message(privacy)}", f"{plan['bits_per_report']:,}{_coins(privacy)}"),
         ("uplink", f"{plan['uplink_bytes']:,} bytes"),
         ("learning rate", plan["learning_rate"]),
     ]
@@ -145,6 +145,10 @@ def _plan_rows(plan: dict[str, Any]) -> list[Row]:
 
 
 _NOISE_FIGURES = ("separation", "bands", "noise_multiplier", "rmse", "honest_nodes")
+
+
+def _message(privacy: dict[str, Any]) -> str:
+    return "node's sum" if privacy.get("epsilon_per_report") is None else "report"
 
 
 def _coins(privacy: dict[str, Any]) -> str:

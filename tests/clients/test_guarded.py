@@ -182,3 +182,26 @@ def test_a_mistake_in_a_policy_is_named(tmp_path, change, message):
     assert read_policy(write(sound)).cap == Budget(4.0, 0.0, "replacement")
     with pytest.raises(InputError, match=message):
         read_policy(write(sound | change))
+
+
+def trained_by(**keys):
+    return terms().model_copy(update={"training": LocalTraining(model="linear", **keys)})
+
+
+def test_a_loss_must_be_in_the_owners_policy(ledger):
+    asked = trained_by(loss="torch.nn.functional:cross_entropy")
+    with pytest.raises(Refusal, match="losses"):
+        ask(guarded(ledger), asked)
+    assert ask(guarded(ledger, losses=[asked.training.loss]), asked)
+
+
+def test_a_round_is_not_answered_again_under_another_adaptive_clip(ledger):
+    node, asked = guarded(ledger), trained_by(adaptive_clip=True, local_epochs=2, max_examples=9)
+
+    def answer(clip):
+        sent = Request(asked, 1, np.arange(CLIENTS), clip=clip).to_record()
+        return node(Request.from_record(sent), WEIGHTS)[RECORD_KEY]["payload"]
+
+    assert answer(0.5) == answer(0.5)
+    with pytest.raises(Refusal):
+        answer(0.25)

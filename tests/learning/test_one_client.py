@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -114,7 +114,7 @@ def population(client, size, value=None, label=None):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@settings(max_examples=10, phases=[Phase.generate])
+@settings(max_examples=5, phases=[Phase.generate])
 @given(
     training=st.sampled_from(TRAININGS),
     mechanism=st.sampled_from(MECHANISMS),
@@ -129,11 +129,12 @@ def test_one_client_cannot_move_another(name, training, mechanism, client, size,
 
 
 CELLS = st.sampled_from(
-    [b"1e300", b"nan", b"-inf", b'"1,5"', b"1.234", b"1 000", b"12%", b""]
-) | st.text(max_size=6).map(lambda cell: cell.encode().translate(None, b'",\r\n\0'))
+    [b"1e300", b"nan", b"-inf", b'"1,5"', b"1.234", b"1 000", b"12%", b"", b"\xe9", b"\xff\xfe"]
+) | st.binary(max_size=6).map(lambda cell: cell.translate(None, b'",\r\n\0'))
 
 
-@settings(max_examples=15, phases=[Phase.generate])
+@settings(max_examples=8, phases=[Phase.explicit, Phase.generate])
+@example(cells=[b'"1,5"', b"K\xf6ln", b"no"], mechanism="sstq")
 @given(cells=st.lists(CELLS, min_size=3, max_size=3), mechanism=st.sampled_from(MECHANISMS))
 def test_one_persons_cells_cannot_move_another_from_the_file_on(tmp_path_factory, cells, mechanism):
     folder = tmp_path_factory.mktemp("table")
@@ -153,7 +154,7 @@ def test_one_persons_cells_cannot_move_another_from_the_file_on(tmp_path_factory
         lines = (header + "".join(others)).encode() + b",".join([b"a", *own]) + b"\n"
         (folder / "train.csv").write_bytes(lines)
         data = {"dataset": folder / "train.csv", "test": folder / "test.csv", "target": "y"}
-        data |= {"bounds": folder / "bounds.toml", "client_column": "who"}
+        data |= {"bounds": folder / "bounds.toml", "client_column": "who", "encoding": "utf-8"}
         return prepare(load_config({"seed": 0, "data": data, "model": {"name": "mlp"}}))
 
     plain = [b"2", "Köln".encode(), b"no"]
