@@ -98,7 +98,8 @@ def summary_rows(summary: dict[str, Any]) -> list[Row]:
         ("reports", f"{summary['reports']:,} in {summary['rounds']:,} rounds"),
         (
             "uplink",
-            f"{summary['uplink_bytes']:,} bytes, {summary['bits_per_report']:,} bits a {_message(summary['privacy'])}"
+            f"{summary['uplink_bytes']:,} bytes, "
+            f"{summary['bits_per_report']:,} bits a {_message(summary['privacy'])}"
             + _coins(summary["privacy"]),
         ),
     ]

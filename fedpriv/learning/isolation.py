@@ -29,12 +29,14 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self._seen: dict[int, Any] = {}
-        self._tensors: dict[str, tuple[Tensor, Tensor, Tensor, bool]] = {}
-        self._arrays: dict[str, tuple[Any, Any]] = {}
+        self._tensors: list[tuple[str, Tensor, Tensor, Tensor, bool]] = []
+        self._arrays: list[tuple[str, Any, Any]] = []
         self._containers: list[tuple[str, Any, Any]] = []
         self._classes: list[tuple[type, dict[str, Any]]] = []
         self._places: list[tuple[Any, Any]] = []  # of objects that only a fresh copy can restore
         self._walk(model, "")
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            self._walk(tensor, name)  # TorchScript keeps them out of sight
         self._objects = self._copies([holder[key] for holder, key in self._places])
 
     def _copies(self, objects: Any) -> Any:
@@ -55,11 +57,11 @@ class Snapshot:
                 self._walk_class(kind)
         elif isinstance(value, Tensor):
             memory = value.detach()
-            self._tensors[name] = (value, memory, memory.clone(), value.requires_grad)
+            self._tensors.append((name, value, memory, memory.clone(), value.requires_grad))
             self._walk(vars(value), name)
         elif isinstance(value, np.ndarray):
             if value.flags.writeable:
-                self._arrays[name] = (value, value.copy())
+                self._arrays.append((name, value, value.copy()))
         else:
             self._walk_container(value, name)
 
@@ -70,7 +72,9 @@ class Snapshot:
         for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
             hidden = key in ("_modules", "_parameters", "_buffers")
             self._walk(item, name if hidden else f"{name}.{key}".lstrip("."))
-            if id(item) not in self._seen and not isinstance(item, int | float | str | None):
+            scripted = isinstance(holder, dict) and "_c" in holder and "_concrete_type" in holder
+            plain = isinstance(item, int | float | str | None)
+            if not (id(item) in self._seen or plain or scripted):
                 with suppress(Exception):  # what cannot be copied, such as a lock, holds no data
                     if self._copies([item])[0] is not item:
                         self._places.append((holder, key))
@@ -86,11 +90,11 @@ class Snapshot:
 
     def saved(self, tensor: Tensor) -> Tensor:
         """The values that `tensor` is restored to."""
-        return next(saved for own, _, saved, _ in self._tensors.values() if own is tensor)
+        return next(saved for _, own, _, saved, _ in self._tensors if own is tensor)
 
     def accept_weights(self) -> None:
         """From now on, restore the trainable weights to the values that they have now."""
-        for _, memory, saved, trained in self._tensors.values():
+        for *_, memory, saved, trained in self._tensors:
             if trained:
                 saved.copy_(memory)
 
@@ -104,11 +108,13 @@ class Snapshot:
         for kind, saved in self._classes:
             for key in _rebound(dict(vars(kind)), saved):
                 setattr(kind, key, saved[key]) if key in saved else delattr(kind, key)
-        for array, saved in self._arrays.values():
+        for _, array, saved in self._arrays:
             array[...] = saved
-        for tensor, memory, saved, trained in self._tensors.values():
-            # An expanded tensor refuses writes, from the model as from here.
-            if 0 not in memory.stride() or memory.numel() == 1:
+        for _, tensor, memory, saved, trained in self._tensors:
+            if memory.layout == torch.strided and 0 in memory.stride():  # it was expanded
+                once = tuple(slice(None if stride else 1) for stride in memory.stride())
+                memory[once] = saved[once]
+            else:
                 memory.copy_(saved)
             tensor.data = memory
             if tensor.is_leaf:
@@ -118,8 +124,8 @@ class Snapshot:
 
     def changes(self) -> list[str]:
         """The names of what has visibly changed, for messages."""
-        names = [n for n, (now, _, saved, _) in self._tensors.items() if not same(now, saved)]
-        names += [n for n, (now, saved) in self._arrays.items() if not np.array_equal(now, saved)]
+        names = [n for n, now, _, saved, _ in self._tensors if not same(now, saved)]
+        names += [n for n, now, saved in self._arrays if not np.array_equal(now, saved)]
         copied = {(id(holder), key) for holder, key in self._places}
         for name, holder, saved in self._containers:
             if isinstance(holder, dict):

@@ -84,4 +84,5 @@ def mixes_rows(model: nn.Module, schema: Schema) -> bool:
                 with suppress(Exception):
                     found.append(_output(model, inputs)[place])
                 snapshot.restore()
-    return not all(same(output, found[0]) for found in outputs for output in found)
+    pairs = ((output, found[0]) for found in outputs for output in found)
+    return not all(torch.allclose(*pair, rtol=1e-4, atol=1e-5, equal_nan=True) for pair in pairs)
