@@ -117,9 +117,8 @@ class GuardedNode:
             train = node.trainer(request, weights, Key.from_seed(None))
             return side.answer(request, train, Membership(run.members, Key(run.key))).payload
 
-        # With another roster the node would send its noisy sums under other masks.
-        roster = b"".join(self._peers.roster) if self._peers and side.uses_peers else b""
-        fixed = hashlib.sha256(self._ids_digest + roster + terms.model_dump_json().encode())
+        settled = self._ids_digest + side.settled(self.clients)
+        fixed = hashlib.sha256(settled + terms.model_dump_json().encode())
         members = self._ledger.join_run(
             terms.run,
             fixed.digest(),

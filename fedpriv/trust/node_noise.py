@@ -72,14 +72,15 @@ class NoisyNode(NodeSide):
     plan: NoiseTerms
     masks: "Masks | None"
     _run: "tuple[Key, Sampler, NoiseStream] | None" = field(default=None, repr=False)
+    _samplers: dict[int, Sampler] = field(default_factory=dict, repr=False)
 
     @property
     def rounds(self) -> int:
         return self.plan.rounds
 
-    @property
-    def uses_peers(self) -> bool:
-        return self.masks is not None
+    def settled(self, clients: int) -> bytes:
+        """The roster, and the cohorts of an owner's schedule, for which the price holds."""
+        return ((self.masks.binding if self.masks else "") + self._sampler(clients).digest).encode()
 
     def price(self, clients: int) -> Price:
         """Any h honest nodes add up to the central mechanism."""
@@ -93,16 +94,18 @@ class NoisyNode(NodeSide):
         return Price(epsilon, plan.delta, "zero-out")
 
     def _sampler(self, clients: int) -> Sampler:
+        if clients in self._samplers:
+            return self._samplers[clients]
         plan = self.plan
         sampler = make_sampler(
             self.terms.encoding.sampling,
             clients=clients,
             clients_per_round=Fraction(clients * plan.clients_per_round, plan.clients),
             rounds=plan.rounds,
-        )
+        ).over_nodes([clients])
         if plan.factorization.vectors and not sampler.allows_correlated_noise:
             raise Refusal(f"correlated noise has no valid analysis under {sampler.name} sampling")
-        return sampler
+        return self._samplers.setdefault(clients, sampler)
 
     def answer(self, request: Request, train: Train, membership: Membership | None) -> Reply:
         assert membership is not None

@@ -86,9 +86,9 @@ class NodeSide(ABC):
         """The rounds that the price pays for, where the node chooses its clients."""
         return 0
 
-    @property
-    def uses_peers(self) -> bool:
-        return False
+    def settled(self, clients: int) -> bytes:
+        """Whatever must not change within such a run, beside its terms and the node's clients."""
+        return b""
 
     def reports(self, round: int, clients: int) -> int | None:
         """How many reports such a node's answer holds, if the server may know."""

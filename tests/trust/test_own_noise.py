@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from scipy.linalg import toeplitz
 
 import fedpriv
-from fedpriv.errors import InputError
+from fedpriv import plugins
+from fedpriv.errors import InputError, Refusal
 from fedpriv.noise.samplers import own
 from fedpriv.noise.solving import plan_noise
 from fedpriv.numerics.randomness import Key
@@ -231,6 +232,18 @@ def test_a_schedule_that_changes_cannot_resume(scheduled):
     )
     with pytest.raises(InputError, match="other cohorts"):
         scheduled("Unseeded", noise=began.privacy.stored)
+
+
+def test_nodes_run_no_other_cohorts_than_were_accounted(scheduled, clinic, monkeypatch):
+    with pytest.raises(InputError, match="other cohorts each time"):
+        scheduled("Unseeded", trust="distributed")
+    plan = scheduled("Cycle", trust="distributed", epsilon=1.0)
+    name, terms = plan.config.privacy.sampling, plan.terms(Key.from_seed(0))
+    node = clinic(schedules=[name])
+    node.ask(terms)
+    monkeypatch.setattr(plugins.load(name), "cohort", lambda *_: [0])
+    with pytest.raises(Refusal, match="have changed"):
+        node.ask(terms, 2)
 
 
 @pytest.mark.parametrize(

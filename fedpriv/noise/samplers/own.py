@@ -53,7 +53,16 @@ class OwnSchedule(Sampler):
 
     def over_nodes(self, sizes: Sequence[int]) -> Sampler:
         share, firsts = self.clients_per_round / self.clients, np.cumsum([0, *sizes])
-        nodes = [own_schedule(self.name, size, size * share, self.rounds) for size in sizes]
+        # A node asks the class anew after a restart, and in a simulation so does each worker.
+        nodes, again = (
+            [own_schedule(self.name, size, size * share, self.rounds) for size in sizes]
+            for _ in range(2)
+        )
+        if nodes != again:
+            raise InputError(
+                f"{self.name} gives other cohorts each time that it is asked, so nodes cannot run "
+                "it. Draw any random numbers from a generator that its __init__ seeds"
+            )
         table = tuple(
             np.concatenate([first + node.table[t] for first, node in zip(firsts, nodes)])  # noqa: B905
             for t in range(self.rounds)
