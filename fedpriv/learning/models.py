@@ -57,7 +57,22 @@ def convnet(
     )
 
 
-MODELS: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "convnet": convnet}
+def vgg(input_shape: tuple[int, ...], outputs: int, width: int = 32) -> nn.Module:
+    """The BISR paper's net: three blocks of two convolutions, each twice as wide as the last."""
+    if len(input_shape) != 3 or min(input_shape[1:]) < 8:
+        raise ValueError("vgg takes images of (channels, height, width), at least 8 a side")
+    channels, height, across = input_shape
+    layers: list[nn.Module] = []
+    for before, after in itertools.pairwise((channels, width, 2 * width, 4 * width)):
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.ReLU()]
+        layers += [nn.Conv2d(after, after, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    features = 4 * width * (height // 8) * (across // 8)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, outputs))
+
+
+MODELS: dict[str, Callable[..., nn.Module]] = {
+    model.__name__: model for model in (linear, mlp, convnet, vgg)
+}
 
 
 def build_model(
