@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from fedpriv.data.client_data import Batch
 from fedpriv.learning.changes import Dense, Embedded, Whole
+from fedpriv.learning.dense_stack import dense_layers, dense_step
 from fedpriv.learning.interception import Interceptor, Site, Survey
 from fedpriv.learning.job import Job, Step, Trained
 
@@ -34,6 +35,7 @@ class Batched:
 
     def __init__(self, job: Job, survey: Survey) -> None:
         self._job, self._dropouts = job, survey.dropouts
+        self._layers = dense_layers(job)
         most = job.algorithm.most_steps
         self.capacity = min(most, max(1, _MOST_ROWS // job.algorithm.batch_size))
         self._sites: dict[str, Site] = {}
@@ -58,33 +60,49 @@ class Batched:
             for name, site in self._sites.items()
         }
         copies = {name: Whole(algorithm, steps) for name in job.weights if name not in shared}
-        # A shared layer's slope is the gradient of a zero that is added to its output.
-        zero = torch.zeros((), device=job.device)
-        zeros = {name: zero.expand(site.output_shape) for name, site in self._sites.items()}
         seeds = batch.seeds.tolist() if self._dropouts else []
         streams = [torch.Generator().manual_seed(seed) for seed in seeds]
-        losses, counts = zero.expand(len(batch)), job.tensor(steps)
-        gradient = grad_and_value(self._loss, argnums=(0, 1), has_aux=True)
+        losses, counts = torch.zeros(len(batch), device=job.device), job.tensor(steps)
         try:
             for number, step in enumerate(job.steps(batch)):
                 weights = {name: job.weights[name].detach() for name in copies}
-                pasts = {name: change.past(number) for name, change in shared.items() if number}
                 for name in copies if number else ():
                     weights[name] = weights[name].add(copies[name].moved, alpha=algorithm.rate)
-                each = vmap(gradient, in_dims=(0 if number else None, None, None, 0, 0, 0))
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "There is a performance drop")
-                    found = each(weights, zeros, _Opaque(shared), pasts, self._masks(streams), step)
-                (gradients, slopes), (loss, seen) = found
+                if self._layers:
+                    gradients, loss = dense_step(job, self._layers, weights, shared, number, step)
+                else:
+                    gradients, loss = self._step(weights, shared, number, step, streams)
                 for name, copy in copies.items():
                     copy.descend(number, gradients[name])
-                for name, change in shared.items():
-                    change.descend(number, slopes[name], seen[name])
-                losses = losses + loss.masked_fill(counts <= number, 0)
+                losses += loss.masked_fill(counts <= number, 0)
         finally:
-            job.snapshot.restore()
+            if not self._layers:
+                job.snapshot.restore()
         changes: dict[str, Whole | Dense | Embedded] = {**copies, **shared}
         return Trained([changes[name].piece() for name in job.weights], losses / counts)
+
+    def _step(
+        self,
+        weights: Tensors,
+        shared: Shared,
+        number: int,
+        step: Step,
+        streams: list[torch.Generator],
+    ) -> tuple[Tensors, Tensor]:
+        """What `dense_step` does, for any model."""
+        # A shared layer's slope is the gradient of a zero that is added to its output.
+        zero = torch.zeros((), device=self._job.device)
+        zeros = {name: zero.expand(site.output_shape) for name, site in self._sites.items()}
+        pasts = {name: change.past(number) for name, change in shared.items() if number}
+        gradient = grad_and_value(self._loss, argnums=(0, 1), has_aux=True)
+        each = vmap(gradient, in_dims=(0 if number else None, None, None, 0, 0, 0))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            found = each(weights, zeros, _Opaque(shared), pasts, self._masks(streams), step)
+        (gradients, slopes), (loss, seen) = found
+        for name, change in shared.items():
+            change.descend(number, slopes[name], seen[name])
+        return gradients, loss
 
     def _masks(self, streams: list[torch.Generator]) -> list[Tensor]:
         return [

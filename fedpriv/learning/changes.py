@@ -14,7 +14,7 @@ from torch.nn import functional
 from fedpriv.data.partitions import Indices
 from fedpriv.learning.algorithms import ClientAlgorithm
 from fedpriv.learning.interception import Site
-from fedpriv.learning.pieces import Factored, Formed, Piece, Scattered
+from fedpriv.learning.pieces import Factored, Formed, Piece, Scattered, overlaps
 
 
 class Whole:
@@ -63,23 +63,39 @@ class Dense:
         room = multiple * math.ceil(length / multiple)
         self._slopes, self._inputs = (weight.new_empty(len(steps), room, n) for n in weight.shape)
         self._slopes[:, length:], self._inputs[:, length:] = 0, 0
+        self._overlaps: Tensor | None = None
 
     def _weighed(self, by_step: np.ndarray[tuple[int, ...], np.dtype[np.float64]]) -> Tensor:
         weights = torch.from_numpy(by_step.repeat(self._rows, -1)).to(self._slopes)
         return self._slopes[:, : weights.shape[-1]] * weights[..., None]
 
     def past(self, step: int) -> tuple[Tensor, Tensor]:
-        slopes = self._weighed(-self._algorithm.rate * self._response[step - 1 :: -1])
+        slopes = self._weighed(-self._algorithm.rate * self._response[:step][::-1])
         return slopes, self._inputs[:, : step * self._rows]
 
     @staticmethod
     def correction(inputs: Tensor, slopes: Tensor, earlier: Tensor) -> Tensor:
         return (inputs @ earlier.T) @ slopes
 
-    def descend(self, step: int, slopes: Tensor, inputs: Tensor) -> None:
-        own = slice(step * self._rows, (step + 1) * self._rows)
+    def _own(self, step: int) -> slice:
+        return slice(step * self._rows, (step + 1) * self._rows)
+
+    def enter(self, step: int, inputs: Tensor, outputs: Tensor) -> Tensor:
+        """Outside `vmap`: notes all clients' inputs, and corrects the shared weight's outputs."""
+        own = self._own(step)
+        self._inputs[:, own] = inputs.detach()
+        slopes, earlier = self.past(step)
+        if inputs.requires_grad or not inputs.is_cpu or self._algorithm.most_steps == 1:
+            return outputs.baddbmm(inputs @ earlier.mT, slopes) if step else outputs
+        # The first layer's overlaps need no gradient, and serve the norms as well.
+        stops = np.minimum(self._steps * self._rows, own.stop)
+        self._overlaps = overlaps(self._inputs, stops, own.start, self._overlaps)
+        return outputs.baddbmm_(self._overlaps[:, own, : own.start], slopes) if step else outputs
+
+    def descend(self, step: int, slopes: Tensor, inputs: Tensor | None = None) -> None:
         for kept, new in ((self._slopes, slopes), (self._inputs, inputs)):
-            kept[:, own] = new.reshape(len(new), self._rows, -1)
+            if new is not None:
+                kept[:, self._own(step)] = new.reshape(len(new), self._rows, -1)
 
     def piece(self) -> Piece:
         lengths = self._steps * self._rows
@@ -90,7 +106,7 @@ class Dense:
             return Factored(self._slopes, self._inputs)
         for client in np.flatnonzero(self._steps < len(self._response)):
             self._slopes[client, lengths[client] :] = self._inputs[client, lengths[client] :] = 0
-        return Factored(self._slopes, self._inputs, lengths.tolist())
+        return Factored(self._slopes, self._inputs, lengths.tolist(), self._overlaps)
 
 
 class Embedded:

@@ -38,7 +38,7 @@ class Limits:
     copied_values: float  # in the weights that each client needs a copy of, likewise
 
 
-_CPU = Limits(2**20, 2**24, 2**28, 2**24, 2**17)
+_CPU = Limits(2**20, 2**25, 2**28, 2**24, 2**17)
 _GPU = Limits(2**26, 2**29, 2**36, math.inf, 2**24)
 # Convolutions gain nothing from a batch of clients on a processor, so they count for more.
 _CONVOLUTION_COST = 8

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedpriv.learning.precision import product
@@ -69,6 +71,7 @@ class Factored:
     left: Tensor
     right: Tensor
     lengths: list[int] | None = None
+    right_overlaps: Tensor | None = None  # if they are known already
 
     @property
     def size(self) -> int:
@@ -98,10 +101,21 @@ class Factored:
         )
 
     def without(self, clients: Tensor) -> "Factored":
-        return Factored(_zeroed(self.left, clients), _zeroed(self.right, clients), self.lengths)
+        return replace(self, left=_zeroed(self.left, clients), right=_zeroed(self.right, clients))
 
     def squared_norms(self) -> Tensor:
         """Upper bounds, tight to rounding; infinite where float32 cannot be trusted with them."""
+        if self.lengths is not None and self.left.is_cpu:
+            from fedpriv.numerics.overlaps import squared_norms
+
+            stops, found = np.array(self.lengths), torch.empty(2, len(self.left))
+            known = self.right_overlaps
+            pair = (
+                overlaps(self.left, stops),
+                overlaps(self.right, stops) if known is None else known,
+            )
+            squared_norms(pair[0].numpy(), pair[1].numpy(), stops, _LARGEST_FACTOR, found.numpy())
+            return found[0] + _CANCELLATION * found[1]
         left, right = (torch.linalg.vector_norm(f, dim=2) for f in (self.left, self.right))
         extreme = torch.maximum(left, right) > _LARGEST_FACTOR
         sizes: Tensor = (left * right).masked_fill(extreme, torch.inf)
@@ -158,6 +172,17 @@ class Scattered:
 
 
 Piece = Formed | Factored | Scattered
+
+
+def overlaps(
+    rows: Tensor, stops: NDArray[Any], first: int = 0, out: Tensor | None = None
+) -> Tensor:
+    """The lower half of each client's Gram matrix, from row `first` to its own stop."""
+    from fedpriv.numerics.overlaps import add_overlaps
+
+    out = torch.zeros(len(rows), rows.shape[1], rows.shape[1]) if out is None else out
+    add_overlaps(rows.numpy(), first, stops, out.numpy())
+    return out
 
 
 def _zeroed(values: Tensor, clients: Tensor) -> Tensor:

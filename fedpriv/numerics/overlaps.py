@@ -1,0 +1,49 @@
+"""Inner products among each client's few, long rows, for which BLAS spends most time packing."""
+
+import numpy as np
+
+from fedpriv.numerics.jit import Array, kernel
+
+_STRETCH = 512  # of ten rows, this much fits the nearest cache
+
+
+@kernel
+def add_overlaps(rows: Array, first: int, stops: Array, out: Array) -> None:
+    """out[c, i, j] += ⟨rows[c, i], rows[c, j]⟩, for first ≤ i < stops[c] and at least all j ≤ i."""
+    for client in range(len(rows)):
+        own, found, last = rows[client], out[client], stops[client] - 1
+        for start in range(0, rows.shape[2], _STRETCH):
+            part = slice(start, start + _STRETCH)
+            for i in range(first, last + 1, 5):
+                a0, a1, a2 = own[i, part], own[min(i + 1, last), part], own[min(i + 2, last), part]
+                a3, a4 = own[min(i + 3, last), part], own[min(i + 4, last), part]
+                for j in range(min(i + 4, last) + 1):
+                    other = own[j, part]
+                    s0 = s1 = s2 = s3 = s4 = np.float32(0)
+                    for k in range(len(other)):
+                        s0, s1, s2 = (
+                            s0 + a0[k] * other[k],
+                            s1 + a1[k] * other[k],
+                            s2 + a2[k] * other[k],
+                        )
+                        s3, s4 = s3 + a3[k] * other[k], s4 + a4[k] * other[k]
+                    sums = (s0, s1, s2, s3, s4)
+                    for row in range(min(5, last + 1 - i)):
+                        found[i + row, j] += sums[row]
+
+
+@kernel
+def squared_norms(left: Array, right: Array, stops: Array, largest: float, out: Array) -> None:
+    """From two factors' overlaps: ‖Σ left ⊗ right‖² in out[0], and (Σ ‖left‖·‖right‖)² in out[1].
+
+    The latter is infinite where a factor's norm passes `largest`.
+    """
+    for client in range(len(left)):
+        exact = bound = 0.0
+        for i in range(stops[client]):
+            a, b = np.float64(left[client, i, i]), np.float64(right[client, i, i])
+            exact += a * b
+            bound += np.inf if max(a, b) > largest**2 else np.sqrt(a * b)
+            for j in range(i):
+                exact += 2 * np.float64(left[client, i, j]) * right[client, i, j]
+        out[0, client], out[1, client] = exact, bound**2
