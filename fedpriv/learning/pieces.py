@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpriv.learning.precision import product
+from fedpriv.learning.precision import product, sum_of_outer_products
 
 # Covers float32 rounding where a client's terms cancel, so that a norm is never too small.
 _CANCELLATION = 1e-5
@@ -133,10 +133,13 @@ class Factored:
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         left, rows = self.left * weights[:, None, None], self.left.shape[:2].numel()
-        if self.lengths is None or not left.is_cpu or sum(self.lengths) > 0.8 * rows:
-            return product(left.flatten(0, 1).T, self.right.flatten(0, 1)).reshape(-1)
-        used = torch.arange(left.shape[1]) < torch.tensor(self.lengths)[:, None]
-        return product(left[used].T, self.right[used]).reshape(-1)
+        pair = left.flatten(0, 1), self.right.flatten(0, 1)
+        if self.lengths is None or not left.is_cpu:
+            return product(pair[0].T, pair[1]).reshape(-1)
+        if sum(self.lengths) < 0.8 * rows:
+            used = torch.arange(left.shape[1]) < torch.tensor(self.lengths)[:, None]
+            pair = left[used], self.right[used]
+        return sum_of_outer_products(*pair).reshape(-1)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,12 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cpu and not _cpu_rounds_coarsely():
         return left @ right
     return (left.double() @ right.double()).float()
+
+
+def sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
+    """leftᵀ·right for long matrices on a CPU, where NumPy's BLAS is up to a quarter quicker."""
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(left.numpy().T @ right.numpy())
 
 
 @contextmanager

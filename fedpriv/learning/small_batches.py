@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedpriv.learning.precision import sum_of_outer_products
 from fedpriv.numerics import lstm, sparse_convolution
 from fedpriv.numerics.simd import LANES
 
@@ -43,7 +44,7 @@ class _Recurrence(torch.autograd.Function):
         panels = _panels(weight[:, :size])
         lstm.backwards(*_arrays(slopes, panels, gates, cells, of_hidden, of_cell, found))
         of_inputs = found @ weight[:, size:-1] if ctx.needs_input_grad[0] else None
-        of_weight = found.flatten(0, 1).T @ seen[:-1].flatten(0, 1)
+        of_weight = sum_of_outer_products(found.flatten(0, 1), seen[:-1].flatten(0, 1))
         return of_inputs, of_weight, of_hidden, of_cell
 
 

@@ -12,6 +12,8 @@ import fedpriv
 from fedpriv.config import load_config
 from fedpriv.errors import InputError
 from fedpriv.learning.weights import get_weights
+from fedpriv.reports import publish
+from fedpriv.reports.run_page import report_page
 from fedpriv.server.preparation import prepare
 
 FEDAVG = {
@@ -49,7 +51,9 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = iter(range(100))
 
-    def call(keys, **options):
+    def call(keys, page=False, **options):
+        # Drawing a page takes longer than these runs.
+        monkeypatch.setattr(publish, "report_page", report_page if page else lambda folders: "")
         return fedpriv.run(FEDAVG, keys, **{"out": f"run{next(names)}", "workers": 0} | options)
 
     return call
@@ -128,7 +132,9 @@ def test_an_adaptive_clip_settles_at_its_quantile_and_scales_the_update_back(run
 
 def test_only_a_seeded_run_publishes_figures_of_its_training_clients(run):
     keys = {"privacy.mechanism": "bisr", "privacy.epsilon": 8.0, "privacy.clip": "adaptive"}
-    seeded, unseeded = run(keys | {"training.local_epochs": None}), run(keys | {"seed": None})
+    seeded, unseeded = (
+        run(keys | own, page=True) for own in ({"training.local_epochs": None}, {"seed": None})
+    )
     first = seeded.history[0]
     assert first["train_loss"] == pytest.approx(np.log(10), rel=1e-5)
     assert first["clipped"] == 1 and first["median_norm"] > first["clip"] == 0.1
@@ -140,7 +146,7 @@ def test_only_a_seeded_run_publishes_figures_of_its_training_clients(run):
 
 
 def test_the_summary_and_page_give_each_test_clients_accuracy(run):
-    result = run({})
+    result = run({}, page=True)
     test = prepare(load_config(FEDAVG))[0].test
     right = fedpriv.load(result.folder).predict(test.inputs) == test.targets
     own = np.sort([right[test.clients == client].mean() for client in set(test.clients)])
