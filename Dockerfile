@@ -16,8 +16,10 @@ CMD ["fedpriv", "--help"]
 # Dependencies have a layer of their own, which stays cached when only the source changes.
 # Name an index of PyTorch's CPU wheels here to leave out several GB of CUDA libraries.
 ARG PIP_EXTRA_INDEX_URL
+# Pretrained models need extras, such as "text" or "text,vision".
+ARG FEDPRIV_EXTRAS
 COPY pyproject.toml constraints.txt fedpriv/deploy/containers/packages.py /src/
-RUN python /src/packages.py /src /src \
+RUN python /src/packages.py /src /src "${FEDPRIV_EXTRAS}" \
     && python -m pip install --no-cache-dir --requirement /src/needs.txt --constraint /src/pins.txt
 
 # .dockerignore lets only the package's source through.

@@ -30,7 +30,7 @@ services:
     <<: *service
     build:
       context: .
-      args: [BASE_IMAGE]
+      args: [BASE_IMAGE, FEDPRIV_EXTRAS]
     command: python -m fedpriv.deploy superlink /superlink
     volumes:
       - ./deployment/superlink:/superlink:ro

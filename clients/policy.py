@@ -35,6 +35,7 @@ class Policy(TableOptions):
     client_column: str
     mechanisms: list[str]
     models: list[str]
+    features: list[str] = Field(default_factory=list)  # as `model.features` names them
     losses: list[str] = Field(default_factory=list)  # of the form module:function
     # Of the form module:Class, which the node itself runs under distributed trust.
     schedules: list[str] = Field(default_factory=list)

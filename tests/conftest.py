@@ -51,6 +51,41 @@ def cli(capsys):
 
 
 @pytest.fixture
+def feature_cache(tmp_path, monkeypatch):
+    """The folder in which this test's features are kept."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache/fedpriv/features"
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """A folder of untrained models as the hub keeps them: bert, resnet, and timm's."""
+    import timm
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    root = tmp_path_factory.mktemp("models")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", "a"]
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        bert = transformers.BertConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
+        transformers.BertModel(bert).save_pretrained(root / "bert")
+        resnet = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[12], depths=[1])
+        transformers.ResNetModel(resnet).save_pretrained(root / "resnet")
+        weights = timm.create_model("test_resnet").state_dict()
+    vocabulary = {word: number for number, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(root / "bert")
+    transformers.ConvNextImageProcessor(size={"shortest_edge": 16}).save_pretrained(root / "resnet")
+    (root / "timm").mkdir()
+    save_file(weights, root / "timm/model.safetensors")
+    settings = {"architecture": "test_resnet", "pretrained_cfg": {"input_size": [3, 32, 32]}}
+    (root / "timm/config.json").write_text(json.dumps(settings))
+    return root
+
+
+@pytest.fixture
 def notices(caplog):
     """A function that returns the text of every notice given so far."""
     caplog.set_level(logging.WARNING, logger="fedpriv")

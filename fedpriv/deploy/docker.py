@@ -93,7 +93,8 @@ def build(image: str, base_image: str | None) -> None:
             "in a clone of its repository, then pass --image fedpriv"
         )
     base = [f"--build-arg=BASE_IMAGE={base_image}"] if base_image else []
-    command = ["docker", "build", f"--tag={image}", *base, str(source)]
+    extras = "--build-arg=FEDPRIV_EXTRAS"  # without a value, Docker takes the environment's
+    command = ["docker", "build", f"--tag={image}", *base, extras, str(source)]
     if subprocess.run(command, stdout=_STANDARD_ERROR).returncode:
         raise FedprivError(
             "the image did not build; Docker's reason is above. If the base image cannot be "

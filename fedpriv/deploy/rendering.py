@@ -86,12 +86,12 @@ def _write_proxy_config(path: Path) -> None:
 
 
 def _digest(folder: Path) -> str:
-    """Of the files' names, and of their content or, for keys and data, their times of change."""
+    """Of the files' names, and of their content or, for keys, data and models, their times."""
     digest = hashlib.sha256()
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
         name = path.relative_to(folder)
         if name.parts[0] not in _LIVE:
-            private = name.parts[0] == "data" or name.suffix == ".key"
+            private = name.parts[0] in ("data", "models") or name.suffix == ".key"
             fact = path.stat().st_mtime_ns if private else path.read_bytes()
             digest.update(repr((name.parts, fact)).encode())
     return digest.hexdigest()[:12]

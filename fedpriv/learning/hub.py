@@ -58,6 +58,11 @@ class HubModel:
         return self.library == "timm" or (self.folder / _PIXELS).exists()
 
     @property
+    def files(self) -> list[Path]:
+        """All that loading may read."""
+        return sorted({file for pattern in _DOWNLOADED for file in self.folder.glob(pattern)})
+
+    @property
     def weight_files(self) -> list[Path]:
         names = [_WEIGHTS]
         if not (self.folder / _WEIGHTS).exists() and (self.folder / _SHARDS).exists():

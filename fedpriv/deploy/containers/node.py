@@ -15,6 +15,7 @@ from fedpriv.deploy.containers import census, executor, logs
 from fedpriv.deploy.containers.supernode import SuperNode
 from fedpriv.deploy.layout import PRIVATE_CAUSE, NodeFolder
 from fedpriv.deploy.owner.adoption import adopted_ledger
+from fedpriv.deploy.owner.features import allowed_transform, transformed
 from fedpriv.deploy.owner.rows import NothingToLearn, usable_clients
 from fedpriv.deploy.party_data import read_schema
 from fedpriv.deploy.roster import Roster
@@ -26,7 +27,7 @@ from fedpriv.trust.seams import Peers
 from fedpriv.wire import Record, Request, Terms
 
 # The keys of a policy that say how the data file is read, which a node does once.
-_READING_KEYS = {"client_column", *TableOptions.model_fields}
+_READING_KEYS = {"client_column", "features", *TableOptions.model_fields}
 
 
 class _Unreadable(InputError):
@@ -42,9 +43,12 @@ class _OwnersNode:
         self._ledger = adopted_ledger(files)
         self._ledger_id = self._ledger.identity().id
         public = read_schema(files.schema)
+        transform = allowed_transform(files, public.schema, self._policy)
         try:
             with logs.kept_private(files.notes):
-                self._data, self._ids = usable_clients(files, public.schema, self._policy)
+                self._data, self._ids = usable_clients(files, public.schema.raw, self._policy)
+                if transform is not None:
+                    self._data = transformed(files, self._data, transform)
         except NothingToLearn:
             raise
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Lists the image's packages: `python packages.py SOURCE OUT`. It runs before any is installed."""
+"""Lists the image's packages: `python packages.py SOURCE OUT EXTRAS`, before any is installed."""
 
 import importlib.util
 import re
@@ -9,10 +9,12 @@ from pathlib import Path
 _TORCH = ("torch", "torchvision")
 
 
-def write_lists(source: Path, out: Path) -> None:
+def write_lists(source: Path, out: Path, extras: str = "") -> None:
     """Write needs.txt and pins.txt, for pip's --requirement and --constraint."""
     project = tomllib.loads((source / "pyproject.toml").read_text())
     declared = [*project["build-system"]["requires"], *project["project"]["dependencies"]]
+    for extra in re.findall(r"[\w-]+", extras):
+        declared += project["project"]["optional-dependencies"][extra]
     # Only a simulation uses Ray.
     needs = [line.replace("[simulation]", "") for line in declared if _name(line) != "ray"]
     # A base image's own PyTorch is kept, since it may be a build without CUDA libraries.
@@ -27,4 +29,4 @@ def _name(requirement: str) -> str:
 
 
 if __name__ == "__main__":
-    write_lists(Path(sys.argv[1]), Path(sys.argv[2]))
+    write_lists(Path(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:])

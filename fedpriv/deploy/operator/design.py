@@ -13,9 +13,9 @@ from fedpriv import plugins
 from fedpriv.config import BUILT_IN_DATA, Config, load_config
 from fedpriv.data import conversion, schemas
 from fedpriv.data.client_data import ClientData
-from fedpriv.data.examples import CLIENTS, Examples
-from fedpriv.data.federation import NATURAL_BATCH
-from fedpriv.data.sources import is_own
+from fedpriv.data.examples import CLIENTS, Dataset, Examples
+from fedpriv.data.federation import NATURAL_BATCH, federate
+from fedpriv.data.sources import is_own, load_dataset
 from fedpriv.deploy import party_data
 from fedpriv.deploy.layout import PartyFolder, ServerFolder
 from fedpriv.deploy.rendering import render
@@ -23,6 +23,7 @@ from fedpriv.deploy.server_task import make_task, read_task
 from fedpriv.deploy.study import Study, deployable
 from fedpriv.errors import InputError, notice
 from fedpriv.files import read_toml, write_atomically
+from fedpriv.learning.features.transform import with_transform
 from fedpriv.plan.frozen import Plan
 from fedpriv.server.preparation import prepare
 from fedpriv.server.session import Task, plan_task
@@ -68,6 +69,7 @@ class Design:
         privacy = self.config.privacy
         names = (
             self.config.model.name,
+            self.config.model.features or "",
             self.config.model.loss or "",
             privacy.mechanism,
             privacy.sampling or "",
@@ -96,6 +98,7 @@ class Design:
             "client_column": self.client_column,
             "mechanisms": [config.privacy.mechanism],
             "models": [config.model.name],
+            "features": [config.model.features] if config.model.features else [],
             "losses": [config.model.loss] if config.model.loss else [],
             "schedules": self.schedules,
             "options": options,
@@ -133,9 +136,11 @@ def design(config: Config, nodes: int) -> Design:
     else:
         # With a client column, `data.clients` says nothing to a simulation. Here it is planned for.
         natural = config.data.client_column and config.data.partition in (None, "natural")
-        task, clients = prepare(config.replace({"data.clients": None}) if natural else config)
+        simulated = config.replace({"data.clients": None}) if natural else config
+        raw = load_dataset(simulated)
+        task = prepare(simulated, dataset=with_transform(raw, simulated))[0]
         if not is_own(config.data):
-            population, demo = task.clients, clients
+            population, demo = task.clients, federate(raw, simulated).train
         else:
             _explain_own_data(task.config)
     if population is None and not resolve_trust(config.privacy, quiet=True).nodes_choose:
@@ -190,7 +195,10 @@ def _task_from_bounds(config: Config) -> Task:
         "data.partition": "natural",
         "training.batch_size": config.training.batch_size or NATURAL_BATCH,
     }
-    return make_task(config.replace(filled), party_data.PublicSchema(schema), test, records)
+    # The test records stand in the place of the training rows, which are the nodes'.
+    held = with_transform(Dataset(schema, test, calibration=records), config)
+    public = party_data.PublicSchema(held.schema)
+    return make_task(config.replace(filled), public, held.train, held.calibration)
 
 
 def _explain_own_data(config: Config) -> None:

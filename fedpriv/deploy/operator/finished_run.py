@@ -7,6 +7,7 @@ from fedpriv.data import conversion
 from fedpriv.deploy.layout import MANIFEST, Deployment
 from fedpriv.deploy.server_task import read_task
 from fedpriv.errors import InputError, notice
+from fedpriv.learning.features.transform import Transform
 from fedpriv.server.session import Task
 
 
@@ -27,7 +28,10 @@ def deployed_task(run_dir: Path, data: Path | None) -> Task | None:
     task = read_task(deployment.server, trains=False)
     if data is None:
         return task
-    owned = conversion.read_held_out(data, task.schema, task.config.data)
+    owned = conversion.read_held_out(data, task.schema.raw, task.config.data)
     notice(f"the server cannot see who trained: make sure that nobody in {data} did")
     config = task.config.replace({"calibration.data": str(data)})
-    return replace(task, config=config, calibration=owned.held_out(one_per_client=True))
+    records = owned.held_out(one_per_client=True)
+    if task.schema.transform:
+        records = replace(records, inputs=Transform.of(task.schema)(records.inputs))
+    return replace(task, config=config, calibration=records)

@@ -51,7 +51,7 @@ def invite(deployment: Deployment, name: str, out: Path) -> None:
         write_atomically(folder.policy, planned.policy_text())
         invitation = Invitation(deployment=manifest.project, server=manifest.server, node=name)
         invitation.write(out / INVITATION_FILE)
-        schema = planned.task.schema
+        schema = planned.task.schema.raw
         names = ", ".join(
             f"`{column}`" for column in (*feature_bounds(schema).names, schema.target)
         )

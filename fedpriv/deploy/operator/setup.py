@@ -20,6 +20,7 @@ from fedpriv.deploy.layout import (
 from fedpriv.deploy.operator.design import Design, design
 from fedpriv.deploy.operator.members import register_local
 from fedpriv.deploy.owner.adoption import start_ledger
+from fedpriv.deploy.owner.features import provide_model
 from fedpriv.deploy.rendering import write_compose_files
 from fedpriv.deploy.study import Study
 from fedpriv.errors import InputError, notice
@@ -67,6 +68,7 @@ def _write_node(deployment: Deployment, place: int, planned: Design) -> None:
     node = deployment.node(names[place])
     node.data.mkdir(parents=True)
     planned.write_shared(node)
+    provide_model(node, planned.task.schema)
     write_atomically(node.policy, planned.policy_text())
     write_node_key(node)
     register_local(deployment, names[place])

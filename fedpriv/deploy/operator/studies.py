@@ -12,6 +12,7 @@ from fedpriv.deploy import docker
 from fedpriv.deploy.layout import Deployment, NodeFolder, ServerFolder
 from fedpriv.deploy.operator.design import Design, design
 from fedpriv.deploy.owner.consent import lacking
+from fedpriv.deploy.owner.features import provide_model
 from fedpriv.deploy.rendering import write_compose_files
 from fedpriv.deploy.study import Study
 from fedpriv.errors import InputError, notice
@@ -82,6 +83,7 @@ def _propose(node: NodeFolder, planned: Design) -> None:
     """A node on this host gets the study's files. Its policy is still its owner's to change."""
     shutil.rmtree(node.code, ignore_errors=True)
     planned.write_shared(node)
+    provide_model(node, planned.task.schema)
     write_atomically(node.proposal, planned.policy_text())
     policy, proposal = read_policy(node.policy), read_policy(node.proposal)
     keys, cap = list(lacking(policy, proposal)), policy.cap

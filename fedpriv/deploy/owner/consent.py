@@ -20,7 +20,7 @@ def lacking(policy: Policy, proposal: Policy) -> dict[str, Any]:
         "honest_nodes": max(policy.honest_nodes, proposal.honest_nodes),
         "options": policy.options | proposal.options,
     }
-    for key in ("mechanisms", "models", "losses", "schedules"):
+    for key in ("mechanisms", "models", "features", "losses", "schedules"):
         wanted[key] = list(dict.fromkeys([*getattr(policy, key), *getattr(proposal, key)]))
     if not proposal.trusts <= policy.trusts:
         wanted["trust"] = sorted(policy.trusts | proposal.trusts)

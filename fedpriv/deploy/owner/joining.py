@@ -72,7 +72,8 @@ def _stage(
         shutil.copyfile(source, copy)
     (shutil.copytree if data.is_dir() else shutil.copyfile)(data, node.data / data.name)
     try:
-        usable_clients(node, read_schema(node.schema).schema, read_policy(node.policy))
+        # Without the features: they may be code, which the owner has yet to read.
+        usable_clients(node, read_schema(node.schema).schema.raw, read_policy(node.policy))
     except InputError as error:
         text = str(error).replace(str(node.data / data.name), str(data))
         raise InputError(text.replace(str(node.policy), str(policy))) from None

@@ -11,7 +11,7 @@ from fedpriv.config import SCATTERING, Config
 from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError, unknown
 from fedpriv.learning import hub
-from fedpriv.learning.features.record import PerExample, Record
+from fedpriv.learning.features.record import FUNCTION, PerExample, Record
 
 MAX_TOKENS = 128
 
@@ -24,7 +24,7 @@ def choose(config: Config, raw: Schema) -> Record | None:
     if name == SCATTERING:
         return Record(kind=SCATTERING, name=name)
     if plugins.is_reference(name):
-        return Record(kind="function", name=name)
+        return Record(kind=FUNCTION, name=name)
     if not hub.is_hub_name(name):
         raise unknown("model.features", name, [SCATTERING, "publisher/model", "module:function"])
     model = hub.find(name)
@@ -142,5 +142,5 @@ KINDS: dict[str, Callable[[Record, Schema], PerExample]] = {
     SCATTERING: _scattering,
     "text-encoder": _text_encoder,
     "image-encoder": _image_encoder,
-    "function": _function,
+    FUNCTION: _function,
 }

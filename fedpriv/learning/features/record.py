@@ -6,10 +6,12 @@ from typing import Any
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from fedpriv import plugins
 from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError
 
 FORMAT = 1
+FUNCTION = "function"  # the kind of a user's module:function
 
 # From one stored raw example to one input of the model. It never sees a second example, so no
 # padding, batch statistic or rounding can tie one person's input to another's.
@@ -31,6 +33,10 @@ def record_of(schema: Schema) -> Record:
     if isinstance(found := stored.get("format"), int) and found > FORMAT:
         raise InputError("this model's features were made by a newer fedpriv. Upgrade fedpriv")
     try:
-        return Record.model_validate(stored)
+        record = Record.model_validate(stored)
     except ValidationError:
-        raise InputError("the stored transform is damaged. Restore it from a copy") from None
+        record = None
+    # An owner agrees to a name, so a name that looks like no code must import none.
+    if record is None or (record.kind == FUNCTION) != plugins.is_reference(record.name):
+        raise InputError("the stored transform is damaged. Restore it from a copy")
+    return record

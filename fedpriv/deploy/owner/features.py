@@ -1,0 +1,62 @@
+"""A node's features. The schema is the operator's, so the owner's policy decides what is loaded."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from fedpriv import plugins
+from fedpriv.clients.policy import Policy
+from fedpriv.config import SCATTERING
+from fedpriv.data.client_data import ClientData
+from fedpriv.data.examples import Schema
+from fedpriv.deploy.layout import NodeFolder
+from fedpriv.errors import InputError
+from fedpriv.learning import hub
+from fedpriv.learning.features.record import record_of
+from fedpriv.learning.features.transform import Transform
+
+
+def allowed_transform(node: NodeFolder, schema: Schema, policy: Policy) -> Transform | None:
+    if schema.transform is None:
+        return None
+    record = record_of(schema)
+    is_pretrained = record.name != SCATTERING and not plugins.is_reference(record.name)
+    # A pretrained model that may be trained brings its own preprocessing.
+    if record.name not in (*policy.features, *(policy.models if is_pretrained else ())):
+        raise InputError(
+            f"the study uses the features {record.name!r}, which {node.policy} does not list. To "
+            "agree, add them to `features`, or run `fedpriv deploy allow`"
+        )
+    if plugins.is_reference(record.name):
+        plugins.add_folder(node.code)
+    return Transform.of(schema, str(local_model(node, record.name)) if is_pretrained else None)
+
+
+def transformed(node: NodeFolder, data: ClientData, transform: Transform) -> ClientData:
+    examples = transform.cached(data.examples, node.state / "features")
+    return replace(data, schema=transform.schema, examples=examples)
+
+
+def local_model(node: NodeFolder, name: str) -> Path:
+    """A node downloads nothing: its owner puts a pretrained model in its folder."""
+    if not (folder := _home(node, name)).is_dir():
+        raise InputError(
+            f"the study needs the model {name} in {folder}. Copy the operator's folder there, or "
+            f"for a hub model run `hf download {name} --local-dir` with that folder"
+        )
+    return folder
+
+
+def provide_model(node: NodeFolder, schema: Schema) -> None:
+    """Copy a study's pretrained model, if it has one, to a node on the operator's host."""
+    if schema.transform is None or (record := record_of(schema)).sha256 is None:
+        return
+    folder = _home(node, record.name)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    for file in hub.find(record.name, record.sha256).files:
+        shutil.copyfile(file, folder / file.name)
+
+
+def _home(node: NodeFolder, name: str) -> Path:
+    return node.path / "models" / (Path(name).name.strip(".") or "model")

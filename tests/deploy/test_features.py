@@ -1,0 +1,61 @@
+"""A node computes its own features, with nothing but what its owner's policy names."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from fedpriv.deploy.containers.node import build_app
+from fedpriv.deploy.owner.consent import change_policy
+from fedpriv.errors import InputError
+
+pytestmark = pytest.mark.usefixtures("feature_cache")
+
+
+def test_nodes_scatter_their_own_images(init, serve):
+    deployment = init({"model.features": "scattering", "privacy.mechanism": "bisr"})
+    node = deployment.node("a")
+    assert np.load(node.data / "clients.npz")["x"].shape[1:] == (1, 8, 8)
+    assert serve(deployment)["accuracy"] > 0.4
+    assert list((node.state / "features").glob("*.features"))
+
+    (node.code).mkdir()
+    (node.code / "scattering.py").write_text("raise SystemExit")
+    stored = json.loads(node.schema.read_text())
+    stored["schema"]["transform"]["kind"] = "function"
+    node.schema.write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="damaged"):
+        build_app(node)
+
+
+def test_a_function_runs_only_once_the_policy_lists_it(cli, operator, enrol, serve, tmp_path):
+    mark = tmp_path / "called"
+    (tmp_path / "node_features.py").write_text(
+        f"def f(x):\n    open({str(mark)!r}, 'w').close()\n    return x.repeat(3)\n"
+    )
+    deployment = operator("--set=model.features=node_features:f")
+    mark.unlink()
+    owner = enrol(deployment, "north", range(120))
+    node = owner.node("north")
+    assert (node.code / "node_features.py").exists()
+    change_policy(node, {"features": []})
+    with pytest.raises(InputError, match="does not list"):
+        build_app(node)
+    assert not mark.exists()
+    change_policy(node, {"features": ["node_features:f"]})
+    assert serve(deployment, owners=[owner])["reports"] == 120 and mark.exists()
+
+
+def test_a_node_reads_a_pretrained_model_from_its_own_folder(init, tiny_models, tmp_path):
+    source = shutil.copytree(tiny_models / "resnet", tmp_path / "encoder")
+    node = init({"model.features": str(source)}).node("a")
+    shutil.rmtree(source)
+    build_app(node)
+    kept = node.path / "models/encoder"
+    shutil.copy(tiny_models / "bert/model.safetensors", kept)
+    with pytest.raises(InputError, match="its hash begins"):
+        build_app(node)
+    shutil.rmtree(kept)
+    with pytest.raises(InputError, match="needs the model"):
+        build_app(node)
