@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedpriv.config import Config
+from fedpriv import plugins
+from fedpriv.config import SCATTERING, Config
 from fedpriv.data.examples import Schema
 
 Shape = tuple[int, int, int]  # channels, height, width
 
-_DEFAULT_SIZE = 32
+_DEFAULT_SIZE, _PRETRAINED_SIZE = 32, 224
 # Pillow knows more, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _MOST_PIXELS = 120_000_000
@@ -22,7 +23,9 @@ _LEAST_BYTE_SCALE = 32
 
 def image_shape(config: Config) -> Shape:
     """It comes from the config alone: a size read off the files would let one change the rest."""
-    size = config.data.image_size or _DEFAULT_SIZE
+    features = config.model.features or SCATTERING
+    is_pretrained = features != SCATTERING and not plugins.is_reference(features)
+    size = config.data.image_size or (_PRETRAINED_SIZE if is_pretrained else _DEFAULT_SIZE)
     height, width = (size, size) if isinstance(size, int) else size
     return 1 if config.data.grayscale else 3, height, width
 

@@ -44,6 +44,13 @@ class Spool:
         self._end = 0
         weakref.finalize(self, _discard, descriptor, self._path, os.getpid())
 
+    @classmethod
+    def kept(cls, path: Path) -> "Spool":
+        """For reading a file that outlives the run."""
+        spool = cls.__new__(cls)
+        spool._path, spool._descriptor = str(path), None
+        return spool
+
     def __getstate__(self) -> dict[str, Any]:
         return {"_path": self._path, "_descriptor": None}
 

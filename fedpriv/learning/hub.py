@@ -12,15 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.errors import InputError, describe
-
-if TYPE_CHECKING:
-    from torch import nn
 
 _EXTRAS = {"transformers": "text", "timm": "vision", "huggingface_hub": "text,vision"}
 _WEIGHTS, _SHARDS, _PIXELS = (
@@ -87,12 +84,8 @@ class HubModel:
                     total.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
         return total.hexdigest()
 
-    def load(self, auto: str = "AutoModel", **options: Any) -> "nn.Module":
-        """In float32 and evaluation mode.
-
-        For transformers, `auto` is the class and `options` go to its `from_pretrained`. For timm,
-        `num_classes` replaces the head, and 0 leaves the pooled features.
-        """
+    def load(self) -> Any:
+        """The torch module without its head, in float32 and evaluation mode."""
         weights = self.weight_files
         with self._using(self.library) as library:
             if self.library == "timm":
@@ -100,14 +93,12 @@ class HubModel:
 
                 model = library.create_model(f"local-dir:{self.folder}")
                 model.load_state_dict({k: v for f in weights for k, v in load_file(f).items()})
-                if "num_classes" in options:
-                    model.reset_classifier(options["num_classes"])
+                model.reset_classifier(0)
             else:
                 # Left open, a config could choose an attention kernel to fetch from the hub.
-                options = {"attn_implementation": "eager", **options, "use_safetensors": True}
-                model = self._pretrained(getattr(library, auto), **options)
-        loaded: nn.Module = model.float().eval()
-        return loaded
+                options = {"attn_implementation": "eager", "use_safetensors": True}
+                model = self._pretrained(library.AutoModel, **options)
+        return model.float().eval()
 
     def tokenizer(self) -> Any:
         with self._using("transformers") as library:
@@ -227,7 +218,7 @@ def _imported(library: str, model: str) -> Any:
 
 @contextmanager
 def _quiet(library: Any) -> Iterator[None]:
-    """transformers reports each head that it leaves out or makes anew, which is what we ask for."""
+    """transformers reports each head that it leaves out, which is what we ask for."""
     if library.__name__ != "transformers":
         yield
         return

@@ -19,7 +19,7 @@ from fedpriv.learning.features.transform import Transform
 
 pytestmark = pytest.mark.usefixtures("feature_cache")
 
-TEXT = Schema("classification", (), (0, 1))
+TEXT = Schema("classification", (), (0, 1), text="text")
 IMAGES = Schema("classification", (3, 8, 8), (0, 1), shift=(127.5,), scale=(127.5,))
 NUMBERS = Schema("classification", (2,), (0, 1))
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 3, 8, 8), dtype=np.uint8)
@@ -134,7 +134,7 @@ def test_the_cache_resumes_and_repairs_itself(tmp_path, monkeypatch):
             return -part, 0
 
         seen.clear()
-        assert np.array_equal(cache.cached(path, ROWS, ROWS[0], compute, "")[0], -ROWS)
+        assert np.array_equal(cache.cached(path, ROWS, ROWS[0], compute)[0][:], -ROWS)
         return len(seen)
 
     with pytest.raises(KeyboardInterrupt):
@@ -162,8 +162,23 @@ def test_a_run_predicts_and_calibrates_on_raw_images(small, cli, tmp_path, featu
     assert np.mean(predictor.predict(test.inputs) == test.targets) == summary["accuracy"]
     for rows in (None, tmp_path / "test.npz"):
         assert predictor.evaluate(rows)["loss"] == pytest.approx(summary["loss"])
-    calibrated = cli("calibrate", tmp_path / "run", "--data", tmp_path / "test.npz", "--epsilon=4")
+    budget = ("--epsilon=4", "--delta=1e-5")
+    calibrated = cli("calibrate", tmp_path / "run", "--data", tmp_path / "test.npz", *budget)
     assert calibrated.status == 0, calibrated.err
+
+
+def test_a_run_on_a_text_column_predicts_from_raw_text(tiny_models, tmp_path):
+    lines = ["a good film,liked", "a bad film,disliked"] * 40
+    (tmp_path / "reviews.csv").write_text("\n".join(["review,verdict", *lines]))
+    tables = {
+        "data": {"text_column": "review", "target": "verdict", "memory_mb": 0},
+        "model": {"features": str(tiny_models / "bert")},
+        "training": {"rounds": 10, "learning_rate": 1.0},
+        "privacy": {"mechanism": "none"},
+    }
+    run = fedpriv.run(tables, data=tmp_path / "reviews.csv", out=tmp_path / "run", workers=0)
+    predicted = fedpriv.load(run.folder).predict(["a bad film", "a good film"])
+    assert list(predicted) == ["disliked", "liked"]
 
 
 def test_a_model_folder_is_found_beside_the_config_and_pinned(tiny_models, tmp_path):

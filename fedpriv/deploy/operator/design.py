@@ -14,7 +14,7 @@ from fedpriv.config import BUILT_IN_DATA, Config, load_config
 from fedpriv.data import conversion, schemas
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import CLIENTS, Dataset, Examples
-from fedpriv.data.federation import NATURAL_BATCH, federate
+from fedpriv.data.federation import NATURAL_BATCH, check_trainable
 from fedpriv.data.sources import is_own, load_dataset
 from fedpriv.deploy import party_data
 from fedpriv.deploy.layout import PartyFolder, ServerFolder
@@ -138,9 +138,9 @@ def design(config: Config, nodes: int) -> Design:
         natural = config.data.client_column and config.data.partition in (None, "natural")
         simulated = config.replace({"data.clients": None}) if natural else config
         raw = load_dataset(simulated)
-        task = prepare(simulated, dataset=with_transform(raw, simulated))[0]
+        task, clients = prepare(simulated, dataset=with_transform(raw, simulated))
         if not is_own(config.data):
-            population, demo = task.clients, federate(raw, simulated).train
+            population, demo = task.clients, replace(clients, schema=raw.schema, examples=raw.train)
         else:
             _explain_own_data(task.config)
     if population is None and not resolve_trust(config.privacy, quiet=True).nodes_choose:
@@ -179,7 +179,7 @@ def _task_from_bounds(config: Config) -> Task:
         )
     if data.dataset not in BUILT_IN_DATA:
         notice(f"there is no file {data.dataset}, so the study is set up from its bounds alone")
-    schema = schemas.table_schema(data, bounds)
+    schema = schemas.declared_schema(config, bounds)
     targets = np.empty(0, np.int64 if schema.classes else np.float32)
     test, records = Examples(np.empty((0, *schema.input_shape), np.float32), targets), None
     if data.test is None:
@@ -197,6 +197,7 @@ def _task_from_bounds(config: Config) -> Task:
     }
     # The test records stand in the place of the training rows, which are the nodes'.
     held = with_transform(Dataset(schema, test, calibration=records), config)
+    check_trainable(held.schema, config)
     public = party_data.PublicSchema(held.schema)
     return make_task(config.replace(filled), public, held.train, held.calibration)
 

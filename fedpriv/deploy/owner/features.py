@@ -20,16 +20,15 @@ def allowed_transform(node: NodeFolder, schema: Schema, policy: Policy) -> Trans
     if schema.transform is None:
         return None
     record = record_of(schema)
-    is_pretrained = record.name != SCATTERING and not plugins.is_reference(record.name)
-    # A pretrained model that may be trained brings its own preprocessing.
-    if record.name not in (*policy.features, *(policy.models if is_pretrained else ())):
+    if record.name not in policy.features:
         raise InputError(
             f"the study uses the features {record.name!r}, which {node.policy} does not list. To "
             "agree, add them to `features`, or run `fedpriv deploy allow`"
         )
     if plugins.is_reference(record.name):
         plugins.add_folder(node.code)
-    return Transform.of(schema, str(local_model(node, record.name)) if is_pretrained else None)
+    is_pretrained = record.name != SCATTERING and not plugins.is_reference(record.name)
+    return Transform.of(schema, str(_local_model(node, record.name)) if is_pretrained else None)
 
 
 def transformed(node: NodeFolder, data: ClientData, transform: Transform) -> ClientData:
@@ -37,7 +36,7 @@ def transformed(node: NodeFolder, data: ClientData, transform: Transform) -> Cli
     return replace(data, schema=transform.schema, examples=examples)
 
 
-def local_model(node: NodeFolder, name: str) -> Path:
+def _local_model(node: NodeFolder, name: str) -> Path:
     """A node downloads nothing: its owner puts a pretrained model in its folder."""
     if not (folder := _home(node, name)).is_dir():
         raise InputError(

@@ -1,1 +1,1 @@
-"""The fixed map from one raw example to the model's input: frozen features, or preprocessing."""
+"""Frozen features: the fixed map from one raw example to the model's input."""

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from fedpriv.data.store import DiskArray, ExampleStore, Spool
 from fedpriv.errors import FedprivError
 from fedpriv.files import write_json
 from fedpriv.locks import held
@@ -39,12 +40,7 @@ class _Note:
     checksum: int = 0
 
 
-def default_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "fedpriv" / "features"
-
-
-def key_for(transform: object, raw: NDArray[Any]) -> str:
+def key_for(transform: object, raw: ExampleStore) -> str:
     digest = hashlib.sha256(json.dumps([FORMAT, transform, str(raw.dtype), raw.shape]).encode())
     for part in _parts(raw):
         is_text = part.dtype.kind in "OUT"
@@ -53,9 +49,9 @@ def key_for(transform: object, raw: NDArray[Any]) -> str:
 
 
 def cached(
-    path: Path, raw: NDArray[Any], blank: NDArray[Any], compute: Compute, label: str
-) -> tuple[NDArray[Any], int]:
-    """Features like `blank` for each of `raw`, mapped from the disk, and how many failed."""
+    path: Path, raw: ExampleStore, blank: NDArray[Any], compute: Compute
+) -> tuple[DiskArray, int]:
+    """Features like `blank` for each of `raw`, and how many failed."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
@@ -63,8 +59,9 @@ def cached(
         with held(path, busy=None, missing="Try again"), path.open("r+b") as file:
             note = _checked_note(path, file, blank.nbytes)
             if note.rows < len(raw):
-                _fill(path, file, note, raw, compute, label)
-        return np.memmap(path, blank.dtype, "r", shape=(len(raw), *blank.shape)), note.failed
+                _fill(path, file, note, raw, compute)
+        offsets = np.arange(len(raw)) * blank.nbytes
+        return DiskArray(Spool.kept(path), offsets, blank.shape, blank.dtype), note.failed
     except OSError as error:
         raise FedprivError(
             f"cannot keep {len(raw) * blank.nbytes / 1e6:,.0f} MB of features in {path.parent}: "
@@ -72,7 +69,7 @@ def cached(
         ) from None
 
 
-def _parts(raw: NDArray[Any], first: int = 0) -> Iterator[NDArray[Any]]:
+def _parts(raw: ExampleStore, first: int = 0) -> Iterator[NDArray[Any]]:
     for start in range(first, len(raw), _ROWS_AT_ONCE):
         yield np.asarray(raw[start : start + _ROWS_AT_ONCE])
 
@@ -92,15 +89,13 @@ def _checked_note(path: Path, file: BinaryIO, row_bytes: int) -> _Note:
     return _Note()
 
 
-def _fill(
-    path: Path, file: BinaryIO, note: _Note, raw: NDArray[Any], compute: Compute, label: str
-) -> None:
+def _fill(path: Path, file: BinaryIO, note: _Note, raw: ExampleStore, compute: Compute) -> None:
     console, noted = Console(stderr=True), time.monotonic()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task(label, total=len(raw), completed=note.rows)
+        task = bar.add_task("Computing features", total=len(raw), completed=note.rows)
         for part in _parts(raw, note.rows):
             features, failed = compute(part)
             file.write(features.data)

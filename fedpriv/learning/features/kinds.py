@@ -34,23 +34,11 @@ def choose(config: Config, raw: Schema) -> Record | None:
     return Record(kind="text-encoder", name=name, sha256=model.sha256, max_tokens=tokens)
 
 
-def is_text(raw: Schema) -> bool:
-    return raw.input_shape == ()
-
-
-def require_text(name: str, raw: Schema) -> None:
-    if not is_text(raw):
-        raise InputError(
-            f"{name} takes text, but the data holds numbers shaped {raw.input_shape}. Set "
-            "data.text_column, give folders of text files, or choose another model"
-        )
-
-
-def image_shape(name: str, raw: Schema) -> tuple[int, ...]:
+def _image_shape(name: str, raw: Schema) -> tuple[int, ...]:
     """(channels, height, width), where the data may leave out a single channel."""
     shape = (1, *raw.input_shape) if len(raw.input_shape) == 2 else raw.input_shape
     if len(shape) != 3 or raw.integer_inputs or shape[0] > min(shape[1:]):
-        held = "text" if is_text(raw) else f"inputs shaped {raw.input_shape}"
+        held = "text" if raw.text else f"inputs shaped {raw.input_shape}"
         raise InputError(
             f"{name} takes images of (channels, height, width), but the data holds {held}. Give "
             "images in that order, or choose other features"
@@ -58,7 +46,7 @@ def image_shape(name: str, raw: Schema) -> tuple[int, ...]:
     return shape
 
 
-def as_pixels(example: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.uint8]:
+def _as_pixels(example: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.uint8]:
     """Bytes stay as they are. Other numbers run from 0 to 1 or, in an image with more, to 255."""
     if example.dtype != np.uint8:
         example = np.rint(example * (255.0 if example.max() <= 1 else 1.0)).clip(0, 255)
@@ -68,7 +56,7 @@ def as_pixels(example: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.uint8
 def _scattering(record: Record, raw: Schema) -> PerExample:
     from fedpriv.learning.features.scattering import SMALLEST_SIDE, Scattering, normalised
 
-    shape = image_shape(record.name, raw)
+    shape = _image_shape(record.name, raw)
     if min(shape[1:]) < SMALLEST_SIDE:
         raise InputError(
             f"scattering needs images of {SMALLEST_SIDE} pixels a side or more, but these are "
@@ -80,10 +68,14 @@ def _scattering(record: Record, raw: Schema) -> PerExample:
 
 
 def _text_encoder(record: Record, raw: Schema) -> PerExample:
-    require_text(record.name, raw)
+    if not raw.text:
+        raise InputError(
+            f"{record.name} takes text, but the data holds numbers shaped {raw.input_shape}. Set "
+            "data.text_column, give folders of text files, or choose another model"
+        )
     source = hub.find(record.name, record.sha256)
     tokenizer, model = source.tokenizer(), source.load()
-    encoder = model.get_encoder() if model.config.is_encoder_decoder else model  # type: ignore[operator, union-attr]
+    encoder = model.get_encoder() if model.config.is_encoder_decoder else model
     limit = min(record.max_tokens or MAX_TOKENS, tokenizer.model_max_length)
 
     def encode(text: str) -> NDArray[Any]:
@@ -96,13 +88,13 @@ def _text_encoder(record: Record, raw: Schema) -> PerExample:
 def _image_encoder(record: Record, raw: Schema) -> PerExample:
     import torch
 
-    shape = image_shape(record.name, raw)
+    shape = _image_shape(record.name, raw)
     source = hub.find(record.name, record.sha256)
     preprocess = source.image_preprocessor()
-    model = source.load(**{"num_classes": 0} if source.library == "timm" else {})
+    model = source.load()
 
     def encode(image: NDArray[Any]) -> NDArray[Any]:
-        found = model(torch.from_numpy(preprocess(as_pixels(image, shape)))[None])
+        found = model(torch.from_numpy(preprocess(_as_pixels(image, shape)))[None])
         if isinstance(found, torch.Tensor):
             return _standardised(found[0])
         # Not the pooler's output: a classifier's checkpoint often has no weights for it.
@@ -119,9 +111,11 @@ def _function(record: Record, raw: Schema) -> PerExample:
     function = plugins.load(record.name)
 
     def encode(example: Any) -> NDArray[Any]:
-        given = str(example) if is_text(raw) else torch.from_numpy(raw.prepare(example))
+        given = str(example) if raw.text else torch.from_numpy(raw.prepare(example))
         found = torch.as_tensor(function(given)).cpu()
-        return np.array(found.float() if found.is_floating_point() else found.long(), ndmin=1)
+        return np.array(
+            (found.float() if found.is_floating_point() else found.long()).numpy(), ndmin=1
+        )
 
     return _without_gradients(encode)
 

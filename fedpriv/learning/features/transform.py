@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from fedpriv import plugins
 from fedpriv.config import Config
+from fedpriv.data import store
 from fedpriv.data.examples import Dataset, Examples, Schema
 from fedpriv.errors import InputError, describe, notice
+from fedpriv.files import cache_folder
 from fedpriv.learning.features import cache
-from fedpriv.learning.features.kinds import KINDS, choose, is_text
+from fedpriv.learning.features.kinds import KINDS, choose
 from fedpriv.learning.features.record import PerExample, Record, record_of
 
 
@@ -45,14 +47,17 @@ class Transform:
             integer_inputs=self._blank.dtype.kind in "iu",
         )
 
-    def __call__(self, raw: NDArray[Any]) -> NDArray[Any]:
+    def __call__(self, raw: store.ExampleStore) -> NDArray[Any]:
         """The model's inputs for some stored raw examples, without the cache."""
         self._check_memory()
-        inputs, failed = self._compute(raw)
-        self._report(failed, len(raw))
-        return inputs
+        parts = [self._compute(part) for part in store.chunks(raw)]
+        self._report(sum(failed for _, failed in parts), len(raw))
+        return np.concatenate([inputs for inputs, _ in parts])
 
-    def cached(self, examples: Examples, folder: Path | None = None) -> Examples:
+    def cached(
+        self, examples: Examples, folder: Path | None = None, memory_mb: float | None = None
+    ) -> Examples:
+        """With their features as inputs, which stay in the cache's file beyond `memory_mb`."""
         if not len(examples):
             return self.blanked(examples)
         record, raw = self.record, examples.inputs
@@ -63,11 +68,12 @@ class Transform:
             [self.raw.shift, self.raw.scale, self.raw.integer_inputs],
             self._probed.tolist() if plugins.is_reference(record.name) else self._blank.shape,
         ]
-        path = (folder or cache.default_folder()) / f"{cache.key_for(identity, raw)}.features"
+        path = (folder or cache_folder() / "features") / f"{cache.key_for(identity, raw)}.features"
         self._check_memory()
-        inputs, failed = cache.cached(path, raw, self._blank, self._compute, "Computing features")
+        inputs, failed = cache.cached(path, raw, self._blank, self._compute)
         self._report(failed, len(raw))
-        return replace(examples, inputs=inputs)
+        fits = len(raw) * self._blank.nbytes <= store.memory_bytes(memory_mb)
+        return replace(examples, inputs=inputs[:] if fits else inputs)
 
     def blanked(self, examples: Examples) -> Examples:
         """With inputs of the right shape that cost nothing, for a plan."""
@@ -92,7 +98,7 @@ class Transform:
         values = np.random.default_rng(number).random(raw.input_shape)
         example = values.round().astype(np.int64) if raw.integer_inputs else values
         try:
-            return one("An example" + " again" * number if is_text(raw) else example)
+            return one("An example" + " again" * number if raw.text else example)
         except Exception as error:
             raise InputError(
                 f"{self.record.name} fails on an invented example ({describe(error)}). It must "
@@ -149,7 +155,8 @@ def with_transform(dataset: Dataset, config: Config, *, compute: bool = True) ->
     if config.model.max_tokens and not record.max_tokens:
         notice(f"model.max_tokens is ignored: {record.name} has no tokenizer")
     transform = Transform(record, dataset.schema)
-    apply = transform.cached if compute else transform.blanked
+    cached = functools.partial(transform.cached, memory_mb=config.data.memory_mb)
+    apply = cached if compute else transform.blanked
     return replace(
         dataset,
         schema=transform.schema,
