@@ -173,8 +173,9 @@ def test_a_run_on_a_text_column_predicts_from_raw_text(tiny_models, tmp_path):
     tables = {
         "data": {"text_column": "review", "target": "verdict", "memory_mb": 0},
         "model": {"features": str(tiny_models / "bert")},
-        "training": {"rounds": 10, "learning_rate": 1.0},
-        "privacy": {"mechanism": "none"},
+        "training": {"rounds": 30, "clients_per_round": 64, "learning_rate": 0.1, "momentum": 0.8},
+        "privacy": {"mechanism": "none", "clip": 100.0},
+        "seed": 0,
     }
     run = fedpriv.run(tables, data=tmp_path / "reviews.csv", out=tmp_path / "run", workers=0)
     predicted = fedpriv.load(run.folder).predict(["a bad film", "a good film"])
