@@ -12,9 +12,16 @@ _DISTANCE = 8.0
 
 
 def default_rate(
-    config: Config, recipe: Recipe, privacy: PrivacyPlan, schema: Schema | None
+    config: Config,
+    recipe: Recipe,
+    privacy: PrivacyPlan,
+    schema: Schema | None,
+    examples: int | None = None,
 ) -> float:
-    """For gradients, the step of SGD's classic bound: distance ÷ (noisy norm × √rounds)."""
+    """For gradients, the step of SGD's classic bound: distance ÷ (noisy norm × √rounds).
+
+    `examples` is the number in a client's gradient, if not the config's.
+    """
     if recipe.rule.default_rate is not None:
         return recipe.rule.default_rate
     if recipe.algorithm.sends_change:
@@ -23,7 +30,15 @@ def default_rate(
     inputs = math.prod(schema.input_shape) if schema else 1
     # Without a fixed clip, a gradient is about as long as an input.
     size = recipe.clip.bound if recipe.clip.gives_scale else math.sqrt(inputs)
-    norm = size * math.hypot(1, privacy.noise_to_signal * rounds**0.5)
+    # Clipped means of many examples point one way, so their mean is longer and overshoots sooner.
+    # A table's rate has a bound of its own, below.
+    examples = examples or min(
+        recipe.algorithm.batch_size, config.data.examples_per_client or 2**62
+    )
+    agreement = (
+        math.sqrt(examples) if recipe.clip.gives_scale and not (schema and schema.curvature) else 1
+    )
+    norm = size * math.hypot(agreement, privacy.noise_to_signal * rounds**0.5)
     rate = _DISTANCE * (1 - momentum) / norm / rounds**0.5
     if schema and recipe.objective and schema.curvature:
         stable = 1.8 * (1 + momentum) / schema.curvature  # SGD oscillates from a factor of 2

@@ -214,3 +214,23 @@ def test_a_key_without_effect_gets_a_notice(cli, notices):
     outcome = cli("run", "digits-sstq", "--dry-run", "--json", *(f"--set={key}" for key in keys))
     assert json.loads(outcome.out)
     assert all(f"{key.partition('=')[0]} is ignored" in notices() + outcome.err for key in keys)
+
+
+GRADIENTS = {"training.local_epochs": None, "training.batch_size": None, "privacy.clip": 1.0}
+
+
+def test_the_default_rate_does_not_overshoot_with_many_examples_a_client(run):
+    keys = GRADIENTS | {"training.eval_every": 1}
+    result = run(keys)
+    assert load_config(result.folder / "config.toml").training.learning_rate == 0.73
+    losses = [line["loss"] for line in result.history]
+    assert losses == sorted(losses, reverse=True)
+    assert result.summary["loss"] < run(keys | {"training.learning_rate": 3.3}).summary["loss"]
+
+
+def test_a_run_that_began_with_the_rate_for_one_example_resumes_with_it(run):
+    begun = GRADIENTS | {"training.learning_rate": 3.3}
+    with pytest.raises(KeyboardInterrupt):
+        run(begun, out="cut", callbacks=stop_at(3))
+    resumed = run(GRADIENTS, out="cut", resume=True)
+    assert resumed.summary["model_sha256"] == run(begun).summary["model_sha256"]
