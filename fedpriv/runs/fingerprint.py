@@ -16,7 +16,7 @@ from fedpriv import plugins
 from fedpriv.config import Config
 from fedpriv.data.examples import Examples
 from fedpriv.data.store import chunks
-from fedpriv.errors import InputError
+from fedpriv.errors import InputError, notice
 from fedpriv.files import read_toml, read_versioned_json, write_json
 from fedpriv.runs.folder import RunFolder
 
@@ -61,8 +61,25 @@ def of_stored_config(folder: RunFolder) -> Fingerprint:
 def of_code(config: Config) -> Fingerprint:
     """The user's modules that any key names, and those that they import."""
     tables = [table for table in config.as_dict().values() if isinstance(table, dict)]
-    digests = plugins.code_digests(value for table in tables for value in table.values())
-    return {f"the module {name}": digest for name, digest in digests.items()}
+    return _of_modules(value for table in tables for value in table.values())
+
+
+def _of_modules(names: Iterable[object]) -> Fingerprint:
+    return {f"the module {name}": digest for name, digest in plugins.code_digests(names).items()}
+
+
+def warn_if_edited(folder: RunFolder, reference: str) -> None:
+    """A finished run stays usable, since the edit may be harmless."""
+    try:
+        before = stored(folder) or {}
+    except (InputError, OSError):  # `state/` may be another user's
+        return
+    for name, digest in _of_modules([reference]).items():
+        if before.get(name, digest) != digest:
+            notice(
+                f"{name} has changed since the run in {folder.path} was trained, so its "
+                "predictions may be wrong. Restore the file if the edit changes the model"
+            )
 
 
 def of_examples(**parts: Examples | None) -> Fingerprint:

@@ -32,6 +32,7 @@ from fedpriv.learning.models import OBJECT, build_model, checked
 from fedpriv.learning.objectives import objective_for
 from fedpriv.learning.scoring import predict_scores
 from fedpriv.runs.description import MODEL_FILE, read_description
+from fedpriv.runs.fingerprint import warn_if_edited
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runs.predictions import Part
 from fedpriv.runs.probability_map import apply_map
@@ -194,6 +195,7 @@ def _rebuilt(folder: RunFolder, architecture: ModelConfig, schema: Schema) -> nn
         )
     if plugins.is_reference(architecture.name):
         _find_code(folder)
+        warn_if_edited(folder, architecture.name)
     return build_model(architecture.name, architecture.options, schema, trains=False)
 
 

@@ -160,6 +160,14 @@ def test_a_second_run_in_one_process_trains_the_edited_model(home):
     assert isinstance(run(home, out="second").model[1], nn.Tanh)
 
 
+def test_predicting_with_an_edited_model_gives_a_warning(home, notices):
+    fedpriv.load(run(home).folder)
+    assert "has changed" not in notices()
+    INPUTS["module stale_parts.py"](home)
+    fedpriv.load(home / "run")
+    assert "the module stale_parts.py has changed" in notices()
+
+
 def test_an_edited_data_function_is_noticed_though_it_returns_the_same(home):
     (home / "stale_data.py").write_text(
         "import torch\ndef rows():\n    return [(torch.ones(3) * i, i % 2) for i in range(60)]\n"
@@ -167,6 +175,18 @@ def test_an_edited_data_function_is_noticed_though_it_returns_the_same(home):
     interrupt(home, {"data.dataset": "stale_data:rows", "data.test": 0.2})
     replace_in(home / "stale_data.py", b"ones(3) * i", b"full((3,), 1.0) * i")
     with pytest.raises(InputError, match=r"module stale_data\.py has changed"):
+        resume(home)
+
+
+def test_an_edited_loss_is_noticed(home):
+    (home / "stale_loss.py").write_text(
+        "import torch.nn.functional as F\n"
+        "def loss(outputs, targets):\n"
+        "    return 1 * F.cross_entropy(outputs, targets, reduction='none')\n"
+    )
+    interrupt(home, {"model.loss": "stale_loss:loss"})
+    replace_in(home / "stale_loss.py", b"1 *", b"2 *")
+    with pytest.raises(InputError, match=r"module stale_loss\.py has changed"):
         resume(home)
 
 
