@@ -67,6 +67,8 @@ services:
   node-a:
     <<: *service
     command: python -m fedpriv.deploy node /node --link proxy:9092
+    # Examples that outgrow memory go here, since /tmp is memory too.
+    environment: {XDG_CACHE_HOME: /node/state/cache}
     volumes:
       - ./deployment/nodes/a:/node:ro
       - ./deployment/nodes/a/data:/node/data:ro
@@ -77,6 +79,8 @@ services:
   node-b:
     <<: *service
     command: python -m fedpriv.deploy node /node --link proxy:9092
+    # Examples that outgrow memory go here, since /tmp is memory too.
+    environment: {XDG_CACHE_HOME: /node/state/cache}
     volumes:
       - ./deployment/nodes/b:/node:ro
       - ./deployment/nodes/b/data:/node/data:ro
@@ -87,6 +91,8 @@ services:
   node-c:
     <<: *service
     command: python -m fedpriv.deploy node /node --link proxy:9092
+    # Examples that outgrow memory go here, since /tmp is memory too.
+    environment: {XDG_CACHE_HOME: /node/state/cache}
     volumes:
       - ./deployment/nodes/c:/node:ro
       - ./deployment/nodes/c/data:/node/data:ro

@@ -27,6 +27,7 @@ def register_local(deployment: Deployment, name: str) -> None:
 
 def invite(deployment: Deployment, name: str, out: Path) -> None:
     """A folder for the owner of a new node, or to bring an admitted one up to date."""
+    from fedpriv.data.pictures import shape_taken
     from fedpriv.data.schemas import feature_bounds
     from fedpriv.deploy.operator.design import current_design
 
@@ -52,9 +53,9 @@ def invite(deployment: Deployment, name: str, out: Path) -> None:
         invitation = Invitation(deployment=manifest.project, server=manifest.server, node=name)
         invitation.write(out / INVITATION_FILE)
         schema = planned.task.schema.raw
-        names = ", ".join(
-            f"`{column}`" for column in (*feature_bounds(schema).names, schema.target)
-        )
+        inputs = feature_bounds(schema).names if schema.text is None else [schema.text]
+        names = ", ".join(f"`{column}`" for column in (*inputs, schema.target))
+        is_table = schema.columns or schema.text
         arrays = f"to be an `.npz` file with `x` (each shaped {schema.input_shape}) and {names}"
         readme = render(
             "invitation.md",
@@ -62,7 +63,8 @@ def invite(deployment: Deployment, name: str, out: Path) -> None:
             name=name,
             server=manifest.server,
             has_code=folder.code.is_dir(),
-            columns=f"the columns {names} (see `schema.json`)" if schema.columns else arrays,
+            columns=f"the columns {names} (see `schema.json`)" if is_table else arrays,
+            files="`.txt` files" if schema.text else shape_taken(schema) and "images",
             client_column=planned.client_column,
             needs_roster=planned.honest_nodes > 1,
         )
