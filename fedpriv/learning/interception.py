@@ -33,9 +33,6 @@ class Interceptor(TorchFunctionMode):
     def max_pool2d(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         return functional.max_pool2d(input, *args, **kwargs)
 
-    def lstm(self, *args: Any, **kwargs: Any) -> Any:
-        return torch.lstm(*args, **kwargs)
-
     def view(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return tensor.view(*args, **kwargs)
 
@@ -63,7 +60,6 @@ _METHODS = {
     functional.dropout: "dropout",
     functional.conv2d: "conv2d",
     functional.max_pool2d: "max_pool2d",
-    torch.lstm: "lstm",
     Tensor.view: "view",
 }
 

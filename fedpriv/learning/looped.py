@@ -1,6 +1,7 @@
 """One client after another, in a tight loop. It trains any model, and clients of any size."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -29,16 +30,16 @@ class _Use(NamedTuple):
 
 
 class _Shortcuts(Interceptor):
-    """Keeps large layers' gradients factored, and uses quicker convolutions and LSTMs."""
+    """Keeps large layers' gradients factored, and uses quicker convolutions."""
 
-    def __init__(self, weights: list[Tensor], own_layers: bool) -> None:
+    def __init__(self, weights: list[Tensor], convolves: bool) -> None:
         super().__init__()
         self.large = {
             id(weight): place
             for place, weight in enumerate(weights)
             if weight.dim() == 2 and weight.numel() >= _LARGE
         }
-        self.own_layers = own_layers
+        self.convolves = convolves
         self.uses: list[_Use] = []
 
     def _note(self, weight: Tensor, inputs: Tensor, output: Tensor, padding: int | None) -> Tensor:
@@ -58,7 +59,7 @@ class _Shortcuts(Interceptor):
         return self._note(weight, tokens, output, padding_row(weight, options))
 
     def conv2d(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not (self.own_layers and input.is_cpu and input.dim() == 4):
+        if not (self.convolves and input.is_cpu and input.dim() == 4):
             return functional.conv2d(input, *args, **kwargs)
         input = input.to(memory_format=torch.channels_last)
         if len(args) != 6 or input.numel() * args[0][:, 0].numel() < _MUCH_WORK:
@@ -69,17 +70,10 @@ class _Shortcuts(Interceptor):
 
     def max_pool2d(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         output = functional.max_pool2d(input, *args, **kwargs)
-        if self.own_layers and input.dim() == 4 and output.requires_grad:
+        if self.convolves and input.dim() == 4 and output.requires_grad:
             # Slopes in another layout would have torch convert the larger input, and back again.
             output.register_hook(lambda slopes: slopes.to(memory_format=torch.channels_last))
         return output
-
-    def lstm(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or not (self.own_layers and args[0].is_cpu):
-            return torch.lstm(*args, **kwargs)
-        from fedpriv.learning.small_batches import long_short_term_memory
-
-        return long_short_term_memory(*args)
 
     def view(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         try:
@@ -95,17 +89,28 @@ class Looped:
         self._job = job
         self._weights: list[Tensor] = list(job.weights.values())
         self._starts = [job.snapshot.saved(weight) for weight in self._weights]
-        kinds = nn.Conv2d | nn.LSTM
-        suited = job.device == "cpu" and any(isinstance(m, kinds) for m in job.model.modules())
-        self._mode = _Shortcuts(self._weights if shortcuts else [], shortcuts and suited)
+        layers = list(job.model.modules()) if shortcuts else []
+        own = layers if job.device == "cpu" else []
+        wide = any(
+            isinstance(m, nn.Linear | nn.Embedding) and m.weight.numel() >= _LARGE for m in layers
+        )
+        convolves = any(isinstance(layer, nn.Conv2d) for layer in own)
+        self._mode = _Shortcuts(self._weights if wide else [], convolves)
+        self._forwards: list[tuple[nn.Module, Any]] = []
+        if recurrent := [m for m in own if isinstance(m, nn.LSTM) and "forward" not in vars(m)]:
+            from fedpriv.learning.small_batches import run_lstm, suits
+
+            self._forwards = [(m, partial(run_lstm, m)) for m in recurrent if suits(m)]
         guards = job.device != "cpu" and job.schema.integer_inputs
-        self._intercepts = bool(self._mode.large or self._mode.own_layers or guards)
+        self._intercepts = bool(self._mode.large or self._mode.convolves or guards)
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Trained:
         """For a batch of one client. The caller has borrowed the global generators."""
         seed_generators(int(batch.seeds[0]), self._job.device)
         try:
+            for layer, forward in self._forwards:  # until the snapshot takes them away again
+                vars(layer)["forward"] = forward
             with without_denormals():
                 return self._train(batch)
         finally:

@@ -2,16 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 from torch.nn import functional
 
-from fedpriv.learning.precision import sum_of_outer_products
 from fedpriv.numerics import lstm, sparse_convolution
 from fedpriv.numerics.simd import LANES
 
 _LARGEST_LSTM_BATCH = 32
-_LARGEST_LSTM = 256  # beyond this, its weights leave a core's own cache
+_LARGEST_LSTM = 128  # beyond this, its weights leave a core's own cache
 _MOST_NONZERO = 0.5
 
 
@@ -19,53 +20,73 @@ def _arrays(*tensors: Tensor) -> list[Any]:
     return [tensor.detach().contiguous().numpy() for tensor in tensors]
 
 
-def _panels(matrix: Tensor) -> Tensor:
-    return torch.unflatten(matrix, 1, (-1, LANES)).transpose(0, 1)
+def _panels(matrix: NDArray[Any]) -> NDArray[Any]:
+    return np.ascontiguousarray(matrix.reshape(len(matrix), -1, LANES).swapaxes(0, 1))
 
 
 class _Recurrence(torch.autograd.Function):
-    """One layer. `weight` is for the hidden state, the inputs and a constant 1, side by side."""
+    """One layer. Its gates read the hidden state, the inputs and a constant 1, side by side.
+
+    The glue is NumPy's, whose small calls cost less.
+    """
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, hidden: Tensor, cell: Tensor) -> Any:
+    def forward(ctx: Any, *tensors: Tensor) -> Any:
+        inputs, hidden, cell, of_inputs, of_hidden, *biases = (t.detach().numpy() for t in tensors)
         length, (batch, size) = len(inputs), cell.shape
-        seen = torch.empty(length + 1, batch, weight.shape[1])
-        gates, cells = torch.empty(length, batch, 4 * size), torch.empty(length + 1, batch, size)
+        bias = sum(biases, np.zeros(4 * size, np.float32))
+        weight = np.concatenate([of_hidden, of_inputs, bias[:, None]], 1)
+        seen = np.empty((length + 1, batch, weight.shape[1]), np.float32)
+        gates = np.empty((length, batch, 4 * size), np.float32)
+        cells = np.empty((length + 1, batch, size), np.float32)
         seen[0, :, :size], seen[:-1, :, size:-1], seen[..., -1], cells[0] = hidden, inputs, 1, cell
-        lstm.forwards(*_arrays(seen, _panels(weight.T), gates, cells))
-        ctx.save_for_backward(weight, seen, gates, cells)
-        return seen[1:, :, :size].clone(), cells[-1].clone()
+        lstm.forwards(seen, _panels(weight.T), gates, cells)
+        ctx.kept = weight, seen, gates, cells
+        return torch.from_numpy(seen[1:, :, :size].copy()), torch.from_numpy(cells[-1].copy())
 
     @staticmethod
-    def backward(ctx: Any, slopes: Tensor, of_cell: Tensor) -> Any:
-        weight, seen, gates, cells = ctx.saved_tensors
-        of_hidden, of_cell = torch.stack([slopes[-1], of_cell]).contiguous()
-        size, found = cells.shape[2], torch.empty_like(gates)
-        panels = _panels(weight[:, :size])
-        lstm.backwards(*_arrays(slopes, panels, gates, cells, of_hidden, of_cell, found))
-        of_inputs = found @ weight[:, size:-1] if ctx.needs_input_grad[0] else None
-        of_weight = sum_of_outer_products(found.flatten(0, 1), seen[:-1].flatten(0, 1))
-        return of_inputs, of_weight, of_hidden, of_cell
+    def backward(ctx: Any, slopes: Tensor, of_last: Tensor) -> Any:
+        weight, seen, gates, cells = ctx.kept
+        size, found, of_cell = cells.shape[2], np.empty_like(gates), of_last.numpy().copy()
+        wanted = weight.shape[1] - 1 if ctx.needs_input_grad[0] else size
+        read = weight[:, :wanted]
+        if wanted % LANES:
+            read = np.pad(read, ((0, 0), (0, -wanted % LANES)))
+        of_seen = np.zeros((*seen.shape[:2], read.shape[1]), np.float32)
+        of_seen[1:, :, :size] = slopes.numpy()
+        lstm.backwards(_panels(read), gates, cells, of_seen, of_cell, found)
+        with np.errstate(all="ignore"):
+            whole = found.reshape(-1, 4 * size).T @ seen[:-1].reshape(-1, seen.shape[2])
+        parts = [of_seen[:-1, :, size:wanted], of_seen[0, :, :size], of_cell]
+        parts += [whole[:, size:-1], whole[:, :size], whole[:, -1], whole[:, -1].copy()]
+        needed = zip(parts, ctx.needs_input_grad, strict=False)
+        return tuple(torch.from_numpy(part) if need else None for part, need in needed)
 
 
-def long_short_term_memory(*arguments: Any) -> Any:
-    """`torch.lstm`, as `nn.LSTM` calls it."""
-    inputs, state, weights, biased, layers, dropout, training, both_ways, batch_first = arguments
-    if isinstance(state, Tensor):  # a packed sequence, whose arguments differ
-        return torch.lstm(*arguments)
-    (_, batch, size), each = state[1].shape, 4 if biased else 2
-    plain = not both_ways and len(weights) == each * layers and inputs.dtype == torch.float32
-    if not plain or size % LANES or size > _LARGEST_LSTM or batch > _LARGEST_LSTM_BATCH:
-        return torch.lstm(*arguments)
-    flow, last = inputs.transpose(0, 1) if batch_first else inputs, []
-    for layer in range(layers):
-        of_inputs, of_hidden, *biases = weights[layer * each : (layer + 1) * each]
-        bias = biases[0] + biases[1] if biased else torch.zeros(4 * size)
-        weight = torch.cat([of_hidden, of_inputs, bias[:, None]], 1)
-        flow = functional.dropout(flow, dropout, training and layer > 0)
-        flow, cell = _Recurrence.apply(flow, weight, state[0][layer], state[1][layer])
-        last.append((flow[-1], cell))
-    return flow.transpose(0, 1) if batch_first else flow, *map(torch.stack, zip(*last, strict=True))
+def suits(layer: nn.Module) -> bool:
+    if type(layer) is not nn.LSTM or layer.bidirectional or layer.proj_size:
+        return False
+    return layer.hidden_size <= _LARGEST_LSTM and not layer.hidden_size % LANES
+
+
+def run_lstm(layer: nn.LSTM, input: Any, hx: Any = None) -> Any:
+    """`layer.forward`, for a layer that `suits`. Anything unusual goes to torch's own."""
+    usual = isinstance(input, Tensor) and input.dim() == 3 and input.dtype == torch.float32
+    flow = input.transpose(0, 1) if usual and layer.batch_first else input
+    if not (usual and flow.numel() and flow.shape[1] <= _LARGEST_LSTM_BATCH):
+        return nn.LSTM.forward(layer, input, hx)
+    shape = (layer.num_layers, flow.shape[1], layer.hidden_size)
+    hidden, cell = (torch.zeros(shape),) * 2 if hx is None else hx
+    if not hidden.shape == cell.shape == shape or flow.shape[2] != layer.input_size:
+        return nn.LSTM.forward(layer, input, hx)
+    last = []
+    for depth, weights in enumerate(layer.all_weights):
+        if depth:
+            flow = functional.dropout(flow, layer.dropout, layer.training)
+        flow, last_cell = _Recurrence.apply(flow, hidden[depth], cell[depth], *weights)
+        last.append((flow[-1], last_cell))
+    state = tuple(map(torch.stack, zip(*last, strict=True)))
+    return flow.transpose(0, 1) if layer.batch_first else flow, state
 
 
 class _Convolution(torch.autograd.Function):

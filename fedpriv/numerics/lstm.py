@@ -89,23 +89,20 @@ def forwards(seen: Array, panels: Array, gates: Array, cells: Array) -> None:
 
 @kernel
 def backwards(
-    slopes: Array,
-    panels: Array,
-    gates: Array,
-    cells: Array,
-    of_hidden: Array,
-    of_cell: Array,
-    out: Array,
+    panels: Array, gates: Array, cells: Array, of_seen: Array, of_cell: Array, out: Array
 ) -> None:
-    """`out` gets the gates' slopes. `of_hidden` and `of_cell` run back from the last time."""
+    """`out` gets the gates' slopes, and `of_seen` gains those of what the gates read.
+
+    `of_cell` runs back from the last time to the first.
+    """
     size = cells.shape[2]
-    squashed, nothing = np.empty(size, np.float32), np.zeros_like(of_hidden)
+    squashed = np.empty(size, np.float32)
     for time in range(len(gates) - 1, -1, -1):
         for row in range(gates.shape[1]):
             own, found = gates[time, row], out[time, row]
             keep, new, show = own[size:], own[2 * size :], own[3 * size :]
             of_keep, of_new, of_show = found[size:], found[2 * size :], found[3 * size :]
-            hidden, cell, before = of_hidden[row], of_cell[row], cells[time, row]
+            hidden, cell, before = of_seen[time + 1, row], of_cell[row], cells[time, row]
             after = cells[time + 1, row]
             for i in range(size):
                 squashed[i] = _tanh(after[i])
@@ -120,4 +117,4 @@ def backwards(
             for i in range(size):
                 cell[i] *= keep[i]
                 of_keep[i] = cell[i] * before[i] * (_ONE - keep[i])
-        _add_product(out[time], panels, slopes[time - 1] if time else nothing, of_hidden)
+        _add_product(out[time], panels, of_seen[time], of_seen[time])

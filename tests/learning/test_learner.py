@@ -45,8 +45,11 @@ class Text(nn.Module):
     def __init__(self, kind):
         super().__init__()
         self.kind = kind
-        self.table, self.head = nn.Embedding(9000, 8, padding_idx=0), nn.Linear(8, 3)
-        self.cells = nn.LSTM(8, 8, batch_first=True) if kind == "recurrent" else None
+        self.table, self.head = (
+            nn.Embedding(9000, 8, padding_idx=0),
+            nn.Linear(16 if kind == "recurrent" else 8, 3),
+        )
+        self.cells = nn.LSTM(8, 16, batch_first=True) if kind == "recurrent" else None
 
     def forward(self, tokens):
         vectors = self.table(tokens)

@@ -1,10 +1,12 @@
 """The hand-written layers give torch's outputs and gradients."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
-from fedpriv.learning.small_batches import convolution, long_short_term_memory
+from fedpriv.learning.small_batches import convolution, run_lstm
 
 
 def assert_same(ours, theirs, leaves, mask=1):
@@ -27,10 +29,12 @@ def test_the_lstm(batch, layers, biased, batch_first, scale):
     inputs = scale * torch.randn((batch, 9, 5) if batch_first else (9, batch, 5))
     state = torch.randn(2, layers, batch, 32)
     leaves = [inputs.requires_grad_(), state.requires_grad_(), *layer.parameters()]
-    given = (inputs, tuple(state), leaves[2:], biased, layers, 0.0, False, False, batch_first)
-    ours = long_short_term_memory(*given)
-    assert "Recurrence" in str(ours[2].grad_fn.next_functions)
-    assert_same(ours, torch.lstm(*given), leaves)
+    (output, last), expected = run_lstm(layer, inputs, tuple(state)), layer(inputs, tuple(state))
+    assert "Recurrence" in str(last[1].grad_fn.next_functions)
+    assert_same([output, *last], [expected[0], *expected[1]], leaves)
+    assert_same(
+        *([run(inputs.detach())[0]] for run in (partial(run_lstm, layer), layer)), leaves[2:]
+    )
 
 
 @pytest.mark.parametrize("nonzero", [0.2, 1.0])
