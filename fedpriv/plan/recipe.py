@@ -26,7 +26,7 @@ class Recipe:
 
 def recipe_for(config: Config, schema: Schema | None) -> Recipe:
     training = local_training(config)
-    objective = schema and objective_for(schema, config.model.loss)
+    objective = objective_for(schema, config.model.loss) if schema else None
     clip, rule = clip_for(config.privacy), rule_for(config.training)
     return Recipe(objective, training.algorithm(), clip, rule, training)
 
