@@ -55,8 +55,9 @@ def runs(folder: Path) -> dict[str, Run]:
 
 def measure(options: argparse.Namespace, name: str, seed: int) -> str:
     preset, overrides = runs(options.folder)[name]
-    # A run has one process, so more nodes would only make its batches smaller.
-    overrides |= {"seed": seed, "data.nodes": 1, "training.device": options.device}
+    overrides |= {"seed": seed, "training.device": options.device}
+    if options.device != "cpu":  # more nodes would only make a GPU's batches smaller
+        overrides["data.nodes"] = 1
     overrides |= parse_overrides(options.set)
     out = options.out / f"{name}-{seed}"
     summary = fedpriv.run(preset, overrides, out=out, resume=out.exists(), workers=0).summary
