@@ -1,5 +1,6 @@
 """A model's outputs for rows that belong to different people, each from its own row alone."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from fedpriv.learning.layers import apply_layer, layer_stack
 from fedpriv.learning.probes import blank_inputs, mixes_rows
 
 _ROWS_AT_ONCE = 256
+_VALUES_AT_ONCE = 2**22
 
 Scorer = Callable[[Tensor], Tensor]
 
@@ -49,8 +51,9 @@ def probabilities(model: nn.Module, schema: Schema, stored: ExampleStore) -> NDA
 
 
 def _chunks(score: Scorer, schema: Schema, stored: ExampleStore) -> Iterator[Tensor]:
-    for start in range(0, len(stored), _ROWS_AT_ONCE):
-        inputs = torch.from_numpy(schema.prepare(stored[start : start + _ROWS_AT_ONCE]))
+    step = max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // math.prod(schema.input_shape)))
+    for start in range(0, len(stored), step):
+        inputs = torch.from_numpy(schema.prepare(stored[start : start + step]))
         yield score(inputs).reshape(-1, schema.outputs)
 
 

@@ -86,7 +86,8 @@ class Predictor:
         objective = objective_for(self._schema, self._loss)
         if rows is not None:
             examples = convert_held_out(self._read(rows), self._schema.raw).held_out()
-            examples = replace(examples, inputs=self._model_inputs(examples.inputs))
+            if self._schema.transform:
+                examples = replace(examples, inputs=self._model_inputs(examples.inputs[:]))
             return metrics.evaluate(self.model, self._schema, examples, objective)
         config = self._folder.as_begun(self._folder.read_config())
         federation = federate(with_transform(load_dataset(config), config), config)
