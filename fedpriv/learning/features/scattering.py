@@ -59,7 +59,7 @@ def normalised(channels: Floats) -> Floats:
     groups = channels.reshape(_GROUPS, -1)
     groups = groups - groups.mean(axis=1, keepdims=True)
     groups /= np.sqrt(np.square(groups).mean(axis=1, keepdims=True) + np.float32(1e-5))
-    return groups.reshape(channels.shape)
+    return np.asarray(groups.reshape(channels.shape))
 
 
 def _reflected(size: int) -> NDArray[np.int64]:
