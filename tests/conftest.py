@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from fedpriv import offline
 from fedpriv.cli.main import main
@@ -17,6 +18,9 @@ os.environ.update(offline.LOOPBACK_ONLY)
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+# Hypothesis also draws constants from whichever modules are imported by then, so a test's examples
+# would change with the tests that ran before it.
+providers._get_local_constants = providers.Constants
 
 
 @dataclass

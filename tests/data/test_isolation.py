@@ -85,9 +85,13 @@ def in_training(folder, content, **options):
     return _of_dataset(load_dataset(config), config)
 
 
-def _of_dataset(dataset, config):
-    if any("quotes" in caveat for caveat in dataset.caveats):
+def refuse_if_in_doubt(caveats):
+    if any("quotes" in caveat for caveat in caveats):
         raise InputError("the statement says that the guarantee may not hold")
+
+
+def _of_dataset(dataset, config):
+    refuse_if_in_doubt(dataset.caveats)
     division = federate(dataset, config)
     training = set(dataset.owners[division.train.partition.order].tolist())
     parts = (dataset.train.inputs, dataset.train.targets)
@@ -115,16 +119,17 @@ def in_ols(folder, content, **options):
     (folder / "rows").write_bytes(content)
     seen = []
 
-    def solver(problem):
+    def solver(problem, *settings):
         seen.append(np.hstack([problem.features, problem.targets]))
         return np.zeros((problem.features.shape[1], 1))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(least_squares.solvers, "exact", solver)
+        patch.setattr(least_squares.solvers, "solve", solver)
         bounds = folder / "bounds.toml"
-        fedpriv.ols(
-            folder / "rows", "y", bounds=bounds, method="exact", encoding="utf-8", **options
+        fit = fedpriv.ols(
+            folder / "rows", "y", bounds=bounds, epsilon=1, delta=1e-5, encoding="utf-8", **options
         )
+    refuse_if_in_doubt(fit.privacy["caveats"])
     return {f"Zoë {n}": seen[0][2 * n : 2 * n + 2].tobytes() for n in range(6)}
 
 
@@ -160,6 +165,7 @@ def test_any_cells(folder, read, person, new, separator, header):
 @given(person=people, new=four(raw_cells), separator=st.sampled_from(",;\t"))
 @example(person=2, new=[b"", b"\xe9", b"", b""], separator=",")
 @example(person=0, new=[b'"', b"", b"", b""], separator="\t")
+@example(person=0, new=[b"", b"", b"", b'"'], separator=",")
 def test_any_bytes(folder, read, person, new, separator):
     """Bytes that break the file's shape get it refused. Any others are that person's alone."""
     assume(separator.encode() not in new[0])  # that would move the person's id, which is public

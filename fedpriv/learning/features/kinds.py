@@ -63,8 +63,14 @@ def _scattering(record: Record, raw: Schema) -> PerExample:
             f"{shape[1]} × {shape[2]}. Enlarge them, or remove model.features"
         )
     scatter = Scattering(*shape[1:])
-    # Normalised values are small, so half precision loses little, and halves the cache.
-    return lambda image: normalised(scatter(raw.prepare(image).reshape(shape))).astype(np.float16)
+
+    def features(image: NDArray[Any]) -> NDArray[Any]:
+        # Pixels from 0 to 1 train a little better than standardised ones.
+        pixels = image / np.float32(255) if image.dtype == np.uint8 else raw.prepare(image)
+        # Normalised values are small, so half precision loses little, and halves the cache.
+        return normalised(scatter(pixels.reshape(shape))).astype(np.float16)
+
+    return features
 
 
 def _text_encoder(record: Record, raw: Schema) -> PerExample:
