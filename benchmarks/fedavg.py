@@ -25,7 +25,7 @@ EXAMPLES, IMAGE_BYTES, TEXT_BYTES = 10_000, 3072, 480
 # Data, clients of 50 examples in a round, rounds, local rate, and the limit's batch on a CPU.
 WORKLOADS = {
     "dense": ("images", 100, 10, 0.02, 1000),
-    "convnet": ("images", 20, 7, 0.05, 50),
+    "convnet": ("images", 20, 11, 0.05, 50),
     "lstm": ("texts", 40, 8, 1.0, 100),
 }
 SIMULATORS = {"fedpriv": "fedpriv", "pfl": "pfl", "plain loop": "loop", "limit": "limit"}

@@ -37,12 +37,12 @@ def _split(inputs, labels):
 
 
 def images():
-    """Invented images of CIFAR-10's size: a faint, coarse pattern for each class, under noise."""
+    """Invented images of CIFAR-10's size: a coarse pattern for each class, under noise."""
     rng = np.random.default_rng(0)
     patterns = rng.standard_normal((CLASSES, 3, 4, 4), np.float32).repeat(8, 2).repeat(8, 3)
     labels = rng.integers(CLASSES, size=11_000)
     noise = rng.standard_normal((len(labels), 3, 32, 32), np.float32)
-    return _split((128 + 4 * patterns[labels] + 50 * noise).clip(0, 255).astype(np.uint8), labels)
+    return _split((128 + 16 * patterns[labels] + 50 * noise).clip(0, 255).astype(np.uint8), labels)
 
 
 def texts():
