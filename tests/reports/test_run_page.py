@@ -63,7 +63,7 @@ def test_an_overlay_is_self_contained_and_keeps_names_as_text(runs, cli, tmp_pat
     assert len(list(tmp_path.glob("plots/*.pdf"))) == Page(out).tags.count("svg")
     page = Page(out)
     assert "rest on different trust" in page.text
-    assert page.text.count(f"{HOSTILE} (local)") == 6
+    assert page.text.count(f"{HOSTILE} (local)") == 6 + 3  # the curves, and the diagnostics
     assert not {"script", "b", "link", "img"} & set(page.tags)
     assert page.links and all(link.startswith("#") for link in page.links)
 
