@@ -91,4 +91,6 @@ def test_a_worker_gets_the_code_that_the_run_began_with(project, tmp_path):
         f"{plugins.shipment()!r}.unpack(); print(load('entry:value')())"
     )
     environment = os.environ | {"TMPDIR": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", worker], env=environment) == b"111\n"
+    # On standard input, since a shipment can be longer than a command line.
+    printed = subprocess.check_output([sys.executable], input=worker.encode(), env=environment)
+    assert printed == b"111\n"

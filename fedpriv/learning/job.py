@@ -1,6 +1,7 @@
 """What every method of computing updates starts from: the model with its loss, and the steps."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,5 +94,7 @@ class Job:
         targets = np.zeros(1, self.losses.objective.target_type)
         nobody = Examples(blank_inputs(self.schema, 1), targets)
         zeros = np.zeros((clients, steps, examples), np.int64)
-        data = ClientData(self.schema, nobody, iid(np.zeros(1, np.int64), 1))
+        # Not standardised, so that the model sees the same inputs as in every other probe.
+        unscaled = replace(self.schema, shift=(), scale=())
+        data = ClientData(unscaled, nobody, iid(np.zeros(1, np.int64), 1))
         return data.batch(zeros[:, 0, 0], zeros, zeros[:, 0, 0])
