@@ -25,8 +25,8 @@ import tomli_w
 
 from fedpriv.cli.common import print_table
 from fedpriv.config import load_config
-from fedpriv.data.federation import federate
 from fedpriv.data.sources import load_dataset
+from fedpriv.plan.data_defaults import divided
 
 CAP = 4 * 10**9
 RNG = np.random.default_rng(0)
@@ -129,7 +129,7 @@ def oversized(folder: Path, only: str) -> None:
 
 def loading_seconds(config_file: Path) -> float:
     config, began = load_config(config_file), time.process_time()
-    federate(load_dataset(config), config)
+    divided(load_dataset(config), config)
     return time.process_time() - began
 
 

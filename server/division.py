@@ -4,10 +4,11 @@ from typing import Any
 
 from fedpriv.config import Config
 from fedpriv.data.examples import Dataset
-from fedpriv.data.federation import Federation, federate
+from fedpriv.data.federation import Federation
 from fedpriv.data.sources import load_dataset
 from fedpriv.learning.features.transform import with_transform
-from fedpriv.server.calibration.in_run import checked_calibration
+from fedpriv.plan.data_defaults import divided, with_calibration_delta
+from fedpriv.server.calibration.in_run import check_calibration
 from fedpriv.trust import resolve_trust
 
 
@@ -20,6 +21,6 @@ def divide(
     """
     resolve_trust(config.privacy, quiet=True)  # a mistyped name should not wait for the data
     dataset = dataset or with_transform(load_dataset(config, rows), config, compute=not for_plan)
-    federation = federate(dataset, config)
-    config = config.replace(federation.defaults)
-    return checked_calibration(config, federation.schema, federation.calibration), federation
+    config, federation = divided(dataset, with_calibration_delta(config))
+    check_calibration(config, federation.schema, federation.calibration)
+    return config, federation

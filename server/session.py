@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -16,9 +16,8 @@ from fedpriv.learning.optimizers import Vector
 from fedpriv.learning.weights import get_weights, set_weights
 from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.numerics.randomness import Key
-from fedpriv.plan.defaults import make_plan
+from fedpriv.plan.defaults import make_plan, with_begun_rate
 from fedpriv.plan.frozen import Plan
-from fedpriv.plan.rates import default_rate
 from fedpriv.plan.statement import planned_traffic, privacy_statement
 from fedpriv.reports.publish import publish
 from fedpriv.runs import fingerprint
@@ -97,11 +96,8 @@ def plan_task(task: Task, folder: RunFolder | None = None) -> Plan:
     state = State(folder)
     secrets = None if state.finished else state.read_secrets()
     plan = _plan(task, secrets.noise if secrets else None)
-    # Release 0.1.0 chose the rate for one example a client. A run that began with it keeps it.
-    begun = folder.read_config().training.learning_rate
-    earlier = default_rate(plan.config, plan.recipe, plan.privacy, task.schema, examples=1)
-    if task.config.training.learning_rate is None and begun == earlier:
-        plan = replace(plan, config=plan.config.replace({"training.learning_rate": begun}))
+    if task.config.training.learning_rate is None:
+        plan = with_begun_rate(plan, folder.read_config().training.learning_rate, task.schema)
     resuming.check_same_config(folder, task.config, plan.config)
     if secrets and secrets.fingerprint != resuming.training_digest(task):
         raise InputError(

@@ -2,7 +2,6 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -14,10 +13,6 @@ from fedpriv.data.partitions import Indices, Listed, Partition
 from fedpriv.errors import InputError, notice
 from fedpriv.numerics.randomness import Key
 
-_DEFAULT_TEST_FRACTION = 0.2
-_MOST_DEFAULT_BATCH = 32
-# A constant, since under `natural` the clients' sizes are private.
-NATURAL_BATCH = 16
 _SPREAD = (
     'The "{}" partition spreads a person\'s rows over invented clients, and ε protects each of '
     'those, not the person. The "natural" partition protects people.'
@@ -30,14 +25,14 @@ _DEALT_BY_LABELS = (
 
 @dataclass(frozen=True)
 class Federation:
-    """No client is in two of these parts. `defaults` are the config's keys that the data fills."""
+    """No client is in two of these parts."""
 
-    defaults: dict[str, Any]
     train: ClientData
     test: Examples
     validation: Examples | None
     calibration: Examples | None
     caveats: tuple[str, ...]
+    invented: int | None  # the clients that a partition made up, before validation took any
 
     @property
     def schema(self) -> Schema:
@@ -72,10 +67,12 @@ def check_trainable(schema: Schema, config: Config) -> None:
 
 
 def federate(dataset: Dataset, config: Config) -> Federation:
-    """The division is public: it follows the seed, or is the same for all unseeded runs."""
-    check_trainable(dataset.schema, config)
-    filled = _defaults(dataset, config.data)
-    data = config.data.model_copy(update={k.removeprefix("data."): v for k, v in filled.items()})
+    """The division is public: it follows the seed, or is the same for all unseeded runs.
+
+    `config` has its defaults filled in: call this through `plan.data_defaults.divided`.
+    """
+    data, invented = config.data, None
+    assert data.partition is not None
     key = Key.from_seed(config.seed or 0).derive("division")
     # Without a client column, each row stands for a person.
     owners = np.arange(len(dataset.train)) if dataset.owners is None else dataset.owners
@@ -118,18 +115,17 @@ def federate(dataset: Dataset, config: Config) -> Federation:
         rows = people.select(left).order
         if dataset.owners is not None:
             rows = key.generator("rows").permutation(rows)
-        filled["data.clients"] = data.clients or rows_before
-        partition = _invent_clients(data, rows, rows_before, dataset, key)
+        invented = data.clients or rows_before
+        partition = _invent_clients(data, invented, rows, rows_before, dataset, key)
         if test.clients is None:
             test = _dealt_alike(test, data, partition, key)
-    batch_size = config.training.batch_size or _default_batch_size(data, partition)
     return Federation(
-        filled | {"training.batch_size": batch_size},
         ClientData(dataset.schema, dataset.train, partition),
         test,
         validation,
         calibration,
         (*dataset.caveats, *_caveats(dataset, data)),
+        invented,
     )
 
 
@@ -156,44 +152,16 @@ def _caveats(dataset: Dataset, data: DataConfig) -> list[str]:
     return caveats
 
 
-def _defaults(dataset: Dataset, data: DataConfig) -> dict[str, Any]:
-    """Keys of [data], with None for those to remove."""
-    partition = data.partition or ("iid" if dataset.owners is None else "natural")
-    if partition == "natural" and dataset.owners is None:
-        raise InputError(
-            'data.partition = "natural" needs data with client ids: set data.client_column'
-        )
-    if partition == "dirichlet" and not dataset.schema.classes:
-        raise InputError('data.partition = "dirichlet" needs classes: use "iid" for regression')
-    if partition == "resample" and data.clients is None:
-        raise InputError('data.partition = "resample" needs the population: set data.clients')
-    unused = {"alpha": partition != "dirichlet"}
-    unused |= dict.fromkeys(("clients", "examples_per_client"), partition == "natural")
-    # In a run's folder, no edition means the first.
-    edition = (dataset.schema.reading or {}).get("edition")
-    filled = {**dataset.defaults, "data.partition": partition, "data.reading": edition}
-    for name in (name for name, idle in unused.items() if idle and getattr(data, name)):
-        notice(f'data.{name} is ignored: the "{partition}" partition does not use it')
-        filled[f"data.{name}"] = None
-    if partition == "dirichlet":
-        filled["data.alpha"] = data.alpha or 0.5
-    if partition == "resample":
-        filled["data.examples_per_client"] = data.examples_per_client or 1
-    if dataset.test is None and data.test is None:
-        filled["data.test"] = _DEFAULT_TEST_FRACTION
-    return filled
-
-
 def _invent_clients(
-    data: DataConfig, rows: Indices, rows_before_validation: int, dataset: Dataset, key: Key
+    data: DataConfig, wanted: int, rows: Indices, available: int, dataset: Dataset, key: Key
 ) -> Partition:
-    wanted, each = data.clients or rows_before_validation, data.examples_per_client or 1
+    each = data.examples_per_client or 1
     if data.partition == "resample":
         return partitions.Resampled(rows, wanted, each, key.public_seed("resample"))
-    if wanted * each > rows_before_validation:
+    if wanted * each > available:
         raise InputError(
             f"{wanted:,} clients need {wanted * each:,} examples, but there are "
-            f'{rows_before_validation:,}. Lower data.clients, or set data.partition = "resample"'
+            f'{available:,}. Lower data.clients, or set data.partition = "resample"'
         )
     # Validation takes unused rows first, and whole clients after that.
     clients = max(1, min(wanted, len(rows) // each))
@@ -203,10 +171,3 @@ def _invent_clients(
         return partitions.iid(rows, clients)
     labels = dataset.train.targets.clip(min=0)
     return partitions.dirichlet(rows, labels, clients, data.alpha, key.generator("dirichlet"))
-
-
-def _default_batch_size(data: DataConfig, partition: Partition) -> int:
-    if data.partition == "natural":
-        return NATURAL_BATCH
-    largest = partition.sizes(np.array([partition.clients - 1]))
-    return min(int(largest[0]), _MOST_DEFAULT_BATCH)

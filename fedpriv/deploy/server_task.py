@@ -9,7 +9,8 @@ from fedpriv.deploy import party_data
 from fedpriv.deploy.layout import ServerFolder
 from fedpriv.deploy.study import deployable
 from fedpriv.learning.models import build_model
-from fedpriv.server.calibration.in_run import checked_calibration
+from fedpriv.plan.data_defaults import with_calibration_delta
+from fedpriv.server.calibration.in_run import check_calibration
 from fedpriv.server.calibration.spend_book import SpendBook
 from fedpriv.server.session import Task
 
@@ -34,7 +35,8 @@ def make_task(
     *,
     trains: bool = True,
 ) -> Task:
-    config = checked_calibration(config, public.schema, records)
+    config = with_calibration_delta(config)
+    check_calibration(config, public.schema, records)
     # Built from the same public seed as on the nodes, so that frozen parameters agree.
     model = build_model(config.model.name, config.model.options, public.schema, trains=trains)
     clients = config.data.clients or 0

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from fedpriv import plugins
@@ -69,6 +70,18 @@ def make_plan(
         _warn_if_swamped(privacy)
     cohort, rounds = shape.clients_per_round, shape.rounds
     return Plan(config, clients, cohort, rounds, dim, shape.nodes, trust, privacy, recipe)
+
+
+def on_nodes(config: Config, nodes: int) -> Config:
+    """For a deployment with this many nodes. Before any is invited, the config's word is taken."""
+    return config.replace({"data.nodes": nodes or config.data.nodes or config.privacy.honest_nodes})
+
+
+def with_begun_rate(plan: Plan, begun: float | None, schema: Schema) -> Plan:
+    """Release 0.1.0's default rate was for one example a client. A run begun with it keeps it."""
+    if begun != default_rate(plan.config, plan.recipe, plan.privacy, schema, examples=1):
+        return plan
+    return replace(plan, config=plan.config.replace({"training.learning_rate": begun}))
 
 
 def unused_keys(privacy: PrivacyConfig, trust: TrustModel) -> list[str]:

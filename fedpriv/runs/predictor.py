@@ -16,7 +16,6 @@ from fedpriv import plugins
 from fedpriv.config import ModelConfig, TableOptions
 from fedpriv.data.conversion import convert_held_out, convert_inputs
 from fedpriv.data.examples import CLIENTS, Schema
-from fedpriv.data.federation import federate
 from fedpriv.data.objects import is_data_set, read_data_set
 from fedpriv.data.rows import as_table
 from fedpriv.data.schemas import reading_for, target_bounds
@@ -31,6 +30,7 @@ from fedpriv.learning.isolation import private_copy
 from fedpriv.learning.models import OBJECT, build_model, checked
 from fedpriv.learning.objectives import objective_for
 from fedpriv.learning.scoring import predict_scores
+from fedpriv.plan.data_defaults import divided
 from fedpriv.runs.description import MODEL_FILE, read_description
 from fedpriv.runs.fingerprint import warn_if_edited
 from fedpriv.runs.folder import RunFolder
@@ -90,7 +90,7 @@ class Predictor:
                 examples = replace(examples, inputs=self._model_inputs(examples.inputs[:]))
             return metrics.evaluate(self.model, self._schema, examples, objective)
         config = self._folder.as_begun(self._folder.read_config())
-        federation = federate(with_transform(load_dataset(config), config), config)
+        _, federation = divided(with_transform(load_dataset(config), config), config)
         if federation.schema != self._schema:
             raise InputError(
                 f"the data or its bounds have changed since the run in {self._folder.path}. "

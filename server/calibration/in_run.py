@@ -3,7 +3,6 @@
 Every run passes through here, so the job's modules are imported only where it is asked for.
 """
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,15 +34,15 @@ def check_classification(schema: Schema) -> None:
         )
 
 
-def checked_calibration(config: Config, schema: Schema, records: Examples | None) -> Config:
-    """Refuse a [calibration] table that would fail after training, and fill in its δ."""
+def check_calibration(config: Config, schema: Schema, records: Examples | None) -> None:
+    """Refuse a [calibration] table that would fail after training."""
     table = config.calibration
     if table.epsilon or records is not None:
         check_classification(schema)
-    if table.epsilon is None:
+    if table.epsilon is None or table.delta is None:
         if table.delta or table.inner_size:
             notice("calibration.epsilon is not set, so the calibration job does not run")
-        return config
+        return
     if not records:
         raise InputError(
             "calibration.epsilon needs records: set calibration.records to a number of clients "
@@ -52,15 +51,12 @@ def checked_calibration(config: Config, schema: Schema, records: Examples | None
     from fedpriv.data.tables.reading import operator_notice
     from fedpriv.regression.solvers import Settings
 
-    # δ is published, so it follows the config's number of records and never a file's.
-    delta = table.delta or 10.0 ** -max(5, math.ceil(math.log10(10 * (table.records or 1))))
-    Settings(table.epsilon, delta, table.inner_size)
-    if delta * len(records) > 0.1:
+    Settings(table.epsilon, table.delta, table.inner_size)
+    if table.delta * len(records) > 0.1:
         operator_notice(
-            f"calibration.delta = {delta:g} is large for this many records. "
+            f"calibration.delta = {table.delta:g} is large for this many records. "
             "Set it to a tenth of 1 ÷ their number, or less"
         )
-    return config.replace({"calibration.delta": delta})
 
 
 def predictions(model: "nn.Module", schema: Schema, examples: Examples) -> "Predictions":

@@ -9,12 +9,12 @@ from PIL import Image
 import fedpriv
 from fedpriv.config import TableOptions, load_config
 from fedpriv.data.conversion import convert_inputs, read_owner
-from fedpriv.data.federation import federate
 from fedpriv.data.pictures import read_picture
 from fedpriv.data.rows import as_table
 from fedpriv.data.schemas import reading_for
 from fedpriv.data.sources import load_dataset
 from fedpriv.errors import InputError
+from fedpriv.plan.data_defaults import divided
 from fedpriv.runs.predictor import predict_file
 
 COLOURS = {"1": (250, 0, 0), "10": (0, 250, 0), "2": (0, 0, 250)}
@@ -70,9 +70,9 @@ def test_mixed_images_train_and_a_folder_is_predicted_by_name(tmp_path):
 @pytest.mark.parametrize("other", [b"", b"\xff\xd8\xff cut", Image.new("L", (300, 7), 9)])
 def test_one_file_changes_no_other_example_and_no_division(tmp_path, other):
     config = config_of(fill(tmp_path))
-    before = federate(load_dataset(config), config).train
+    before = divided(load_dataset(config), config)[1].train
     save(tmp_path / "1/p1x0_0.jpg", other)
-    after = federate(load_dataset(config), config).train
+    after = divided(load_dataset(config), config)[1].train
     assert before.schema == after.schema
     np.testing.assert_array_equal(before.examples.inputs[1:], after.examples.inputs[1:])
     np.testing.assert_array_equal(before.examples.targets[1:], after.examples.targets[1:])
@@ -145,7 +145,7 @@ def test_each_text_file_is_decoded_by_itself(tmp_path):
     assert dataset.train.inputs.tolist() == ["two\nlines", "", *[text] * 4]
     assert dataset.train.targets.tolist() == [0, -1, 1, 1, 1, 1]
     with pytest.raises(InputError, match=r"Set model\.features"):
-        federate(dataset, config_of(tmp_path))
+        divided(dataset, config_of(tmp_path))
 
 
 def test_a_text_column_is_read_for_training_on_nodes_and_to_predict(tmp_path):

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from fedpriv.config import load_config
 from fedpriv.data import partitions
 from fedpriv.data.examples import Dataset, Examples, Schema
-from fedpriv.data.federation import federate
 from fedpriv.errors import InputError
+from fedpriv.plan.data_defaults import divided
 
 SCHEMA = Schema("classification", (1,), tuple(range(10)))
 
@@ -29,7 +29,7 @@ def test_nobody_is_in_two_sets(partition, seed):
     owners = np.random.default_rng(seed).integers(0, 120, 500) if partition == "natural" else None
     data = {"partition": partition, "validation": 0.1, "clients": 50}
     config = load_config({"seed": seed, "data": data, "calibration": {"records": 20}})
-    parts = federate(numbered(500, owners), config)
+    parts = divided(numbered(500, owners), config)[1]
     person = np.arange(500) if owners is None else owners
     aside = (parts.test, parts.validation, parts.calibration)
     train = np.concatenate(held_rows(parts.train))
@@ -45,7 +45,7 @@ def test_nobody_is_in_two_sets(partition, seed):
 
 def test_small_alpha_skews_the_labels():
     def top_share(**data):
-        clients = held_rows(federate(numbered(5000), load_config({"data": data})).train)
+        clients = held_rows(divided(numbered(5000), load_config({"data": data}))[1].train)
         return np.mean([np.bincount(rows % 10).max() / len(rows) for rows in clients])
 
     assert top_share(clients=80, partition="dirichlet", alpha=0.05) > 0.7
@@ -55,7 +55,7 @@ def test_small_alpha_skews_the_labels():
 
 def test_resampled_clients_keep_their_rows_and_cover_the_set_evenly():
     data = {"partition": "resample", "clients": 10**9, "examples_per_client": 2}
-    train = federate(numbered(125), load_config({"data": data})).train
+    train = divided(numbered(125), load_config({"data": data}))[1].train
     clients = np.arange(0, 10**9, 20_000)
     first, second = (train.partition.rows(clients, np.arange(2)[None]) for _ in range(2))
     assert np.array_equal(first, second)
@@ -65,7 +65,7 @@ def test_resampled_clients_keep_their_rows_and_cover_the_set_evenly():
 
 def test_test_rows_are_dealt_to_clients_like_the_training_ones():
     def labels_a_client(**data):
-        test = federate(numbered(5000), load_config({"data": {"clients": 200, **data}})).test
+        test = divided(numbered(5000), load_config({"data": {"clients": 200, **data}}))[1].test
         assert np.bincount(test.clients).tolist() == [20] * 50
         return np.mean([len(set(test.targets[test.clients == c])) for c in range(50)])
 
@@ -74,21 +74,21 @@ def test_test_rows_are_dealt_to_clients_like_the_training_ones():
 
 def test_too_many_clients_for_the_data_names_resample():
     with pytest.raises(InputError, match="resample"):
-        federate(numbered(100), load_config({"data": {"clients": 200}}))
+        divided(numbered(100), load_config({"data": {"clients": 200}}))
 
 
 @pytest.mark.parametrize("partition", ["iid", "dirichlet", "resample"])
 def test_a_partition_that_weakens_the_guarantee_is_a_caveat(partition):
     config = load_config({"data": {"partition": partition, "clients": 20}})
     for owners in (np.arange(200) // 4, None):
-        caveats = " ".join(federate(numbered(200, owners), config).caveats)
+        caveats = " ".join(divided(numbered(200, owners), config)[1].caveats)
         assert ("spreads a person's rows" in caveats) == (owners is not None)
         assert ("by everyone's labels" in caveats) == (partition == "dirichlet")
 
 
 def test_held_out_rows_know_their_clients():
     config = load_config({"data": {"validation": 0.2}})
-    parts = federate(numbered(200, np.arange(200) // 4), config)
+    parts = divided(numbered(200, np.arange(200) // 4), config)[1]
     for held in (parts.test, parts.validation):
         assert (held.clients == held.inputs[:, 0] // 4).all()
 

@@ -14,10 +14,10 @@ from fedpriv import least_squares
 from fedpriv.config import IN_MEMORY, TableOptions, load_config
 from fedpriv.data.conversion import read_owner
 from fedpriv.data.examples import Schema
-from fedpriv.data.federation import federate
 from fedpriv.data.schemas import declared_bounds, table_schema
 from fedpriv.data.sources import load_dataset
 from fedpriv.errors import InputError
+from fedpriv.plan.data_defaults import divided
 
 BOUNDS = """
 [bounds]
@@ -92,7 +92,7 @@ def refuse_if_in_doubt(caveats):
 
 def _of_dataset(dataset, config):
     refuse_if_in_doubt(dataset.caveats)
-    division = federate(dataset, config)
+    division = divided(dataset, config)[1]
     training = set(dataset.owners[division.train.partition.order].tolist())
     parts = (dataset.train.inputs, dataset.train.targets)
     return {
@@ -235,7 +235,7 @@ def test_one_clients_size_moves_nobody_elses_calibration_record(folder):
         dose = 100 * who + np.concatenate([np.arange(size), np.tile(np.arange(5), 39)])
         rows = {"who": who, "dose": dose, "y": who, "town": who, "seen": [None] * len(who)}
         config = config_of(folder, IN_MEMORY).replace({"calibration.records": 31})
-        chosen = federate(load_dataset(config, rows), config).calibration
+        chosen = divided(load_dataset(config, rows), config)[1].calibration
         return chosen.inputs[:, 0][chosen.targets > -1].tolist()
 
     assert len(records(1)) == 30 and records(1) == records(7)

@@ -12,16 +12,16 @@ from fedpriv import InputError
 from fedpriv.config import TableOptions, load_config
 from fedpriv.data.conversion import read_owner
 from fedpriv.data.examples import Schema
-from fedpriv.data.federation import federate
 from fedpriv.data.schemas import declared_bounds, table_schema
 from fedpriv.data.sources import load_dataset
 from fedpriv.learning.algorithms import LocalSteps
 from fedpriv.learning.objectives import objective_for
+from fedpriv.plan.data_defaults import divided
 
 
-def divided(config_file, **overrides):
+def federation_of(config_file, **overrides):
     config = load_config(config_file, {k.replace("__", "."): v for k, v in overrides.items()})
-    return federate(load_dataset(config), config)
+    return divided(load_dataset(config), config)[1]
 
 
 def first_batch(data, size):
@@ -47,7 +47,7 @@ def test_no_client_is_in_two_sets(orders, tmp_path):
     def put_id_in_total(columns):
         columns["total"] = [int(name[1:]) for name in columns["customer"]]
 
-    federation = divided(
+    federation = federation_of(
         orders(tmp_path, edit=put_id_in_total), calibration__records=30, data__validation=0.1
     )
     train = federation.train.examples.take(federation.train.partition.order)
@@ -77,9 +77,9 @@ def test_a_cell_changes_only_its_own_client(
 
     config = orders(tmp_path_factory.mktemp("cell"), 60, three_decimals)
     settings = {"data__target": target, "data__client_column": client_column}
-    before = every_batch(divided(config, **settings).train)
+    before = every_batch(federation_of(config, **settings).train)
     rewrite(config.with_name("orders.csv"), corrupt)
-    after = every_batch(divided(config, **settings).train)
+    after = every_batch(federation_of(config, **settings).train)
     assert after.shape == before.shape and np.isfinite(after).all()
     assert (after != before).any(axis=1).sum() <= 1
 
@@ -125,9 +125,9 @@ def test_ordinary_variants_give_the_same_clients(orders, tmp_path, save_again):
         columns["total"][::2] = [round(value + 0.001, 3) for value in columns["total"][::2]]
 
     config = orders(tmp_path, edit=three_decimals)
-    clean = divided(config).fingerprint()
+    clean = federation_of(config).fingerprint()
     save_again(tmp_path / "orders.csv")
-    assert divided(config).fingerprint() == clean
+    assert federation_of(config).fingerprint() == clean
 
 
 @pytest.mark.parametrize(
@@ -142,20 +142,22 @@ def test_ordinary_variants_give_the_same_clients(orders, tmp_path, save_again):
 def test_without_bounds_they_come_from_the_data_with_a_notice(
     orders, tmp_path, notices, target, task, expected
 ):
-    federation = divided(orders(tmp_path), data__bounds=None, data__target=target, data__task=task)
+    settings = {"data.bounds": None, "data.target": target, "data.task": task}
+    config = load_config(orders(tmp_path), settings)
+    config, federation = divided(load_dataset(config), config)
     assert federation.schema.classes == expected
-    assert federation.defaults["data.task"] == ("classification" if expected else "regression")
+    assert config.data.task == ("classification" if expected else "regression")
     assert "customer" not in json.dumps(federation.schema.columns)
     assert "read from the data" in notices() and "read from the data" in federation.caveats[0]
 
 
 def test_declared_bounds_leave_no_caveat(orders, tmp_path):
-    assert divided(orders(tmp_path)).caveats == ()
+    assert federation_of(orders(tmp_path)).caveats == ()
 
 
 def test_regression_targets_are_clipped_for_training_only(orders, tmp_path):
     config = orders(tmp_path, edit=lambda columns: columns.update(total=[1000] * 600))
-    federation = divided(config, data__target="total")
+    federation = federation_of(config, data__target="total")
     targets = first_batch(federation.train, 1).targets
     trained = objective_for(federation.schema).training_targets(targets)
     assert set(trained.flat) == {1} and set(federation.test.targets) == {3}
@@ -171,19 +173,19 @@ def test_held_out_files_must_hold_other_clients(orders, tmp_path, notices):
         return orders(tmp_path / name, 100, rename).with_name("orders.csv")
 
     test, records = other_people("test", "t"), other_people("records", "r")
-    federation = divided(config, data__test=test, calibration__data=records)
+    federation = federation_of(config, data__test=test, calibration__data=records)
     people = {line.split(",")[0] for line in records.read_text().splitlines()[1:]}
     assert len(federation.train.partition.order) == 600 and len(federation.test) == 100
     assert len(federation.calibration) == len(people) < 100
 
     with pytest.raises(InputError, match=r"share .* such as 'c0'"):
-        divided(config, data__test=other_people("same", ""))
+        federation_of(config, data__test=other_people("same", ""))
     with pytest.raises(InputError, match=r"share .* such as 'tc0'"):
-        divided(config, data__test=test, calibration__data=other_people("twice", "t"))
+        federation_of(config, data__test=test, calibration__data=other_people("twice", "t"))
     with pytest.raises(InputError, match="both the train set and the test set"):
-        divided(config, data__test=tmp_path / "orders.csv", data__client_column=None)
+        federation_of(config, data__test=tmp_path / "orders.csv", data__client_column=None)
     rewrite(test, lambda rows: [row[1:] for row in rows])
-    assert "test set names no clients" in divided(config, data__test=test).caveats[0]
+    assert "test set names no clients" in federation_of(config, data__test=test).caveats[0]
 
 
 @pytest.mark.parametrize(

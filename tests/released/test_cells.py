@@ -4,8 +4,8 @@ import pytest
 
 import fedpriv
 from fedpriv.config import load_config
-from fedpriv.data.federation import federate
 from fedpriv.data.sources import load_dataset
+from fedpriv.plan.data_defaults import divided
 from fedpriv.server.checkpoints import State
 
 BOUNDS = "[bounds]\nshare = [0, 100]\nsum = [0, 9000]\n[categories]\ny = [0, 1]\n"
@@ -34,7 +34,7 @@ def config_in(folder, bounds):
 @pytest.mark.parametrize("bounds", FINGERPRINTS)
 def test_the_first_edition_gives_the_examples_of_the_release(tmp_path, bounds):
     config = config_in(tmp_path, bounds).replace({"data.reading": 1})
-    federation = federate(load_dataset(config), config)
+    federation = divided(load_dataset(config), config)[1]
     assert federation.fingerprint() == FINGERPRINTS[bounds]
     assert "reading" not in federation.schema.to_json()
 

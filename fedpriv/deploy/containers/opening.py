@@ -12,6 +12,7 @@ from fedpriv.deploy.roster import Roster
 from fedpriv.deploy.study import FREE_TO_CHANGE
 from fedpriv.errors import InputError
 from fedpriv.numerics.randomness import Key
+from fedpriv.plan.defaults import on_nodes
 from fedpriv.runs.folder import RunFolder
 from fedpriv.server.session import Session, Task, open_session, plan_task
 from fedpriv.trust import resolve_trust
@@ -42,10 +43,10 @@ def open_run(task: Task, folder: RunFolder, fleet: Fleet) -> tuple[Session, Seat
         seats = Seats(path, task.clients or sum(counts.values()))
 
     if nodes_choose:
-        task = _on_nodes(task, seats.taken)
+        task = _with_sizes(task, seats.taken)
     else:
-        nodes = {"data.nodes": len(fleet.expected) or 1}
-        task = replace(task, config=task.config.replace(nodes), clients=seats.total)
+        config = on_nodes(task.config, len(fleet.expected) or 1)
+        task = replace(task, config=config, clients=seats.total)
     if folder.config_file.exists():
         begun = folder.read_config().dotted()
         task = replace(task, config=task.config.replace({k: begun[k] for k in FREE_TO_CHANGE}))
@@ -54,8 +55,8 @@ def open_run(task: Task, folder: RunFolder, fleet: Fleet) -> tuple[Session, Seat
     return session, seats
 
 
-def _on_nodes(task: Task, sizes: Mapping[str, int]) -> Task:
-    config = task.config.replace({"data.nodes": len(sizes)})
+def _with_sizes(task: Task, sizes: Mapping[str, int]) -> Task:
+    config = on_nodes(task.config, len(sizes))
     counts = tuple(sizes.values())
     return replace(task, config=config, clients=sum(counts), node_sizes=counts)
 
@@ -68,7 +69,7 @@ def _ready_clients(task: Task, fleet: Fleet) -> dict[str, int]:
     """
     while True:
         counts = dict(sorted(fleet.gather(math.inf).items()))
-        plan, key = plan_task(_on_nodes(task, counts)), Key.from_seed(None)
+        plan, key = plan_task(_with_sizes(task, counts)), Key.from_seed(None)
         replies = fleet.ask(census.ask_ready(map(fleet.ids.__getitem__, counts), plan.terms(key)))
         if replies.keys() == counts.keys():
             break

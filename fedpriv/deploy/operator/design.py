@@ -14,7 +14,7 @@ from fedpriv.config import BUILT_IN_DATA, Config, load_config
 from fedpriv.data import conversion, schemas
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import CLIENTS, Dataset, Examples
-from fedpriv.data.federation import NATURAL_BATCH, check_trainable
+from fedpriv.data.federation import check_trainable
 from fedpriv.data.sources import is_own, load_dataset
 from fedpriv.deploy import party_data
 from fedpriv.deploy.layout import PartyFolder, ServerFolder
@@ -24,6 +24,8 @@ from fedpriv.deploy.study import Study, deployable
 from fedpriv.errors import InputError, notice
 from fedpriv.files import read_toml, write_atomically
 from fedpriv.learning.features.transform import with_transform
+from fedpriv.plan.data_defaults import without_rows
+from fedpriv.plan.defaults import on_nodes
 from fedpriv.plan.frozen import Plan
 from fedpriv.server.preparation import prepare
 from fedpriv.server.session import Task, plan_task
@@ -129,7 +131,7 @@ def has_no_rows(config: Config) -> bool:
 
 
 def design(config: Config, nodes: int) -> Design:
-    config = deployable(config).replace({"data.nodes": nodes or _assumed_nodes(config)})
+    config = on_nodes(deployable(config), nodes)
     population, demo = config.data.clients, None
     if has_no_rows(config):
         task = _task_from_bounds(config)
@@ -155,11 +157,6 @@ def design(config: Config, nodes: int) -> Design:
         )
     # The schedule's defaults are left open, since they follow the real number of clients.
     return Design(task.config.replace({"data.clients": population}), task, plan, demo)
-
-
-def _assumed_nodes(config: Config) -> int | None:
-    """Before any is invited. The run is planned for those that are there when it begins."""
-    return config.data.nodes or config.privacy.honest_nodes
 
 
 def current_design(server: ServerFolder) -> Design:
@@ -189,17 +186,11 @@ def _task_from_bounds(config: Config) -> Task:
     if config.calibration.data is not None:
         owned = conversion.read_held_out(Path(config.calibration.data), schema, data)
         records = owned.held_out(one_per_client=True)
-    filled = {
-        "data.dataset": "the nodes' files" if data.dataset in BUILT_IN_DATA else data.dataset,
-        "data.task": schema.task,
-        "data.partition": "natural",
-        "training.batch_size": config.training.batch_size or NATURAL_BATCH,
-    }
     # The test records stand in the place of the training rows, which are the nodes'.
     held = with_transform(Dataset(schema, test, calibration=records), config)
     check_trainable(held.schema, config)
     public = party_data.PublicSchema(held.schema)
-    return make_task(config.replace(filled), public, held.train, held.calibration)
+    return make_task(without_rows(config, schema), public, held.train, held.calibration)
 
 
 def _explain_own_data(config: Config) -> None:

@@ -1,0 +1,85 @@
+"""The defaults that follow the data. They are filled in before it is divided, and before a plan."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fedpriv.config import BUILT_IN_DATA, Config, DataConfig
+from fedpriv.data.examples import Dataset, Schema
+from fedpriv.data.federation import Federation, check_trainable, federate
+from fedpriv.data.partitions import Partition
+from fedpriv.errors import InputError, notice
+
+_TEST_FRACTION = 0.2
+_DIRICHLET_ALPHA = 0.5
+_LARGEST_BATCH = 32
+# A constant, since under `natural` the clients' sizes are private.
+_NATURAL_BATCH = 16
+
+
+def divided(dataset: Dataset, config: Config) -> tuple[Config, Federation]:
+    """The data's division among clients, and the config that states it in full."""
+    check_trainable(dataset.schema, config)
+    config = config.replace(_division_defaults(dataset, config.data))
+    federation = federate(dataset, config)
+    batch = config.training.batch_size or _batch_size(config.data, federation.train.partition)
+    filled = {"data.clients": federation.invented, "training.batch_size": batch}
+    return config.replace(filled), federation
+
+
+def without_rows(config: Config, schema: Schema) -> Config:
+    """For a study that is set up from its bounds alone, since only its nodes hold rows."""
+    name = config.data.dataset
+    return config.replace(
+        {
+            "data.dataset": "the nodes' files" if name in BUILT_IN_DATA else name,
+            "data.task": schema.task,
+            "data.partition": "natural",
+            "training.batch_size": config.training.batch_size or _NATURAL_BATCH,
+        }
+    )
+
+
+def with_calibration_delta(config: Config) -> Config:
+    """δ is published, so it follows the config's number of records and never a file's."""
+    table = config.calibration
+    if table.epsilon is None or table.delta:
+        return config
+    digits = max(5, math.ceil(math.log10(10 * (table.records or 1))))
+    return config.replace({"calibration.delta": 10.0**-digits})
+
+
+def _division_defaults(dataset: Dataset, data: DataConfig) -> dict[str, Any]:
+    """Keys of [data], with None for those to remove."""
+    partition = data.partition or ("iid" if dataset.owners is None else "natural")
+    if partition == "natural" and dataset.owners is None:
+        raise InputError(
+            'data.partition = "natural" needs data with client ids: set data.client_column'
+        )
+    if partition == "dirichlet" and not dataset.schema.classes:
+        raise InputError('data.partition = "dirichlet" needs classes: use "iid" for regression')
+    if partition == "resample" and data.clients is None:
+        raise InputError('data.partition = "resample" needs the population: set data.clients')
+    unused = {"alpha": partition != "dirichlet"}
+    unused |= dict.fromkeys(("clients", "examples_per_client"), partition == "natural")
+    # In a run's folder, no edition means the first.
+    edition = (dataset.schema.reading or {}).get("edition")
+    filled = {**dataset.defaults, "data.partition": partition, "data.reading": edition}
+    for name in (name for name, idle in unused.items() if idle and getattr(data, name)):
+        notice(f'data.{name} is ignored: the "{partition}" partition does not use it')
+        filled[f"data.{name}"] = None
+    if partition == "dirichlet":
+        filled["data.alpha"] = data.alpha or _DIRICHLET_ALPHA
+    if partition == "resample":
+        filled["data.examples_per_client"] = data.examples_per_client or 1
+    if dataset.test is None and data.test is None:
+        filled["data.test"] = _TEST_FRACTION
+    return filled
+
+
+def _batch_size(data: DataConfig, partition: Partition) -> int:
+    if data.partition == "natural":
+        return _NATURAL_BATCH
+    largest = partition.sizes(np.array([partition.clients - 1]))
+    return min(int(largest[0]), _LARGEST_BATCH)
