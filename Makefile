@@ -1,18 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+FIRST_RELEASE := 0dde397
 LINKED := server clients strategies configs
 
-.PHONY: run setup links test test-containers lint deploy benchmark
+.PHONY: run setup links test test-containers test-faults lint deploy benchmark
 
 run: setup
 	$(BIN)/fedpriv run
 
 test: setup
-	$(BIN)/pytest -m "not containers" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not containers and not services" --numprocesses 2 --dist loadfile
 
 test-containers: setup
 	$(BIN)/pytest -m containers tests/containers
+
+test-faults: setup
+	$(BIN)/pytest tests/faults
+	old=$$(mktemp -d) && trap 'rm -rf "$$old"' EXIT && \
+	  git archive $(FIRST_RELEASE) | tar --extract --directory "$$old" && \
+	  $(BIN)/python tests/faults/must_fail.py "$$old"
 
 lint: setup
 	$(BIN)/ruff check .

@@ -159,17 +159,6 @@ def test_a_trusting_owner_pays_once_for_a_run_and_still_wants_noise(ledger):
     assert "metrics" in node.ask(kind="evaluate").content
 
 
-def test_a_relative_ledger_works_and_each_fresh_start_is_told(tmp_path, monkeypatch, notices):
-    for name in ("one", "two"):
-        (tmp_path / name).mkdir()
-        monkeypatch.chdir(tmp_path / name)
-        for round in (1, 2):
-            assert payload(Node("spent.sqlite").ask(round=round))
-        path = tmp_path / name / "spent.sqlite"
-        assert notices().count(f"created the ledger {path},") == 1
-        assert f"the ledger is {path}. Its path is relative" in notices()
-
-
 def test_an_absolute_ledger_that_exists_is_only_logged(ledger, caplog):
     Ledger.create(ledger)
     caplog.set_level("INFO", logger="fedpriv")

@@ -5,11 +5,10 @@ import ssl
 import pytest
 
 from fedpriv.deploy import docker
-from fedpriv.deploy.containers import executor, fleet, parcels, server
-from fedpriv.deploy.containers.node import build_app
 from fedpriv.deploy.layout import Deployment
 from fedpriv.runs.folder import RunFolder
-from fedpriv.runtime.pool_grid import server_identity
+
+from ..faults.layouts import answer, fleet, node, publish, server, server_identity
 
 BOUNDS = '[bounds]\nx = [-1, 1]\n[categories]\nanswer = ["no", "yes"]\n'
 STUDY = """
@@ -119,9 +118,9 @@ class LocalLink:
 
     def __init__(self, homes, online=None, carry=None, kill_in=None):
         nodes = {name: home.node(name) for home in homes for name in home.manifest.nodes}
-        self.apps = {name: build_app(files) for name, files in nodes.items()}
+        self.apps = {name: node.build_app(files) for name, files in nodes.items()}
         self.online, self.carry = online or (lambda _: self.apps), carry or (lambda *sent: sent[2])
-        self.ids, self.kill_in, self.round = {}, kill_in, 0
+        self.ids, self.refusals, self.kill_in, self.round = {}, {}, kill_in, 0
 
     def admit(self, keys):
         return {path.stem: int(path.stem, 36) for path in sorted(keys.glob("*.pub"))}
@@ -140,9 +139,9 @@ class LocalLink:
         for message in messages:
             (name,) = (name for name in self.ids if self.ids[name] == message.metadata.dst_node_id)
             self.round = int(message.metadata.group_id or self.round)
-            reply = executor.answer(self.apps[name], message)
-            if reply.has_content():
-                parcels.join(reply.content)
+            reply = answer(self.apps[name], message)
+            if reply.has_error():
+                self.refusals[name] = reply.error.reason
             replies.append(
                 self.carry(name, self.round, reply) if message.metadata.group_id else reply
             )
@@ -161,7 +160,7 @@ def serve(monkeypatch):
         monkeypatch.setattr(server, "Link", lambda *_: link)
         with monkeypatch.context() as patch:
             if not page:  # its plots take longer than the run
-                patch.setattr("fedpriv.reports.publish.report_page", lambda *_: "")
+                patch.setattr(publish, "report_page", lambda *_: "")
             server.serve(deployment.server, out or deployment.run, "unused")
         return RunFolder(out or deployment.run).read_summary()
 

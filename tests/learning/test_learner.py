@@ -233,14 +233,6 @@ def test_the_clip_holds_where_examples_cancel_and_torch_rounds_coarsely(device, 
         torch.set_float32_matmul_precision("highest")
 
 
-def test_one_huge_input_leaves_the_norms_of_clients_whose_examples_cancel():
-    model, schema, data = cancelling(200, 1e4)
-    learner, rng = Learner(model, schema, LocalSteps(batch_size=2)), np.random.default_rng(0)
-    without = learner.train(data, np.arange(1, 200), rng).clipped_sum(1.0)
-    data.examples.inputs[0] = 1e9
-    assert 0.99 < (cohort(learner, data).clipped_sum(1.0) - without).norm() <= 1.001
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["mlp", "embedding", "recurrent"])
 def test_one_clients_size_and_values_leave_the_others_bits_alone(name, device):

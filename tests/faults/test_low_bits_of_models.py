@@ -6,10 +6,10 @@ from scipy import stats
 
 from fedpriv.clients.app import reply_to
 from fedpriv.numerics.randomness import Key
-from fedpriv.plan.defaults import make_plan
-from fedpriv.runtime.pool_grid import server_identity
 from fedpriv.strategies.rounds import strategy_for
 from fedpriv.wire import RECORD_KEY, Reply
+
+from .layouts import make_plan, server_identity
 
 EPSILON, DIM, RUNS = 0.1, 2**20, 20
 VALUE = np.float32(0.999 * DIM**-0.5)
@@ -28,19 +28,6 @@ def fires(model):
     return len(tiny) > 0 and not (tiny % np.spacing(VALUE)).any()
 
 
-def beats_epsilon(release):
-    """Whether the test's two rates are further apart than ε allows, at 99% confidence."""
-    present, absent = (
-        stats.binomtest(
-            sum(fires(release(np.full(DIM, value), seed)) for seed in range(RUNS)), RUNS
-        ).proportion_ci(0.99)
-        for value in (VALUE, np.float32(0))
-    )
-    return (
-        present.low > np.exp(EPSILON) * absent.high or absent.low > np.exp(EPSILON) * present.high
-    )
-
-
 def test_the_low_bits_of_a_model_do_not_show_who_took_part(small):
     plan = make_plan(small(ONE_ROUND), clients=1, dim=DIM, warn=False)
 
@@ -54,13 +41,9 @@ def test_the_low_bits_of_a_model_do_not_show_who_took_part(small):
         return arrays["weights"].numpy()
 
     with server_identity():
-        assert not beats_epsilon(release)
-
-
-def test_the_attack_succeeds_on_float32_noise():
-    def release(update, seed):
-        return update + np.float32(30.7) * Key.from_seed(seed).generator().standard_normal(
-            DIM, "f4"
+        present, absent = (
+            sum(fires(release(np.full(DIM, value), seed)) for seed in range(RUNS))
+            for value in (VALUE, np.float32(0))
         )
-
-    assert beats_epsilon(release)
+    rare, often = (stats.binomtest(n, RUNS).proportion_ci(0.99) for n in sorted([present, absent]))
+    assert often.low <= np.exp(EPSILON) * rare.high, f"fired in {present} with, {absent} without"
