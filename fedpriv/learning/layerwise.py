@@ -12,6 +12,9 @@ from fedpriv.data.client_data import Batch
 from fedpriv.learning.job import Job, Trained
 from fedpriv.learning.layers import apply_layer
 from fedpriv.learning.pieces import Factored, Formed, Piece
+from fedpriv.learning.precision import product
+
+_PATCH_VALUES = 2**18
 
 
 def _patches(layer: nn.Conv2d, images: Tensor) -> Tensor:
@@ -21,6 +24,27 @@ def _patches(layer: nn.Conv2d, images: Tensor) -> Tensor:
     for axis, size, stride in zip((1, 2), layer.kernel_size, layer.stride, strict=True):
         patches = patches.unfold(axis, size, stride)
     return patches.permute(0, 1, 2, 4, 5, 3)
+
+
+class _Kernels(Formed):
+    """Updates whose input channels lie last in memory, and are summed in that order."""
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        stored = self.updates.permute(0, 1, 3, 4, 2)
+        total = product(weights, stored.flatten(1)).view(stored.shape[1:])
+        return total.permute(0, 3, 1, 2).reshape(-1)
+
+
+def _kernels(layer: nn.Conv2d, slopes: Tensor, images: Tensor) -> _Kernels:
+    """On a processor, for a few clients at a time, whose patches then stay in its cache."""
+    clients, width = len(slopes), layer.weight[0].numel()
+    patches = _patches(layer, images).unflatten(0, (clients, -1))
+    kernels = slopes.new_empty(clients, layer.out_channels, width)
+    step = max(1, _PATCH_VALUES // patches[0].numel()) if images.is_cpu else clients
+    for first in range(0, clients, step):
+        own = slice(first, first + step)
+        torch.bmm(slopes[own].mT, patches[own].flatten(1, 3).flatten(2), out=kernels[own])
+    return _Kernels(kernels.unflatten(2, (*layer.kernel_size, -1)).permute(0, 1, 4, 2, 3))
 
 
 def layerwise_updates(job: Job, layers: list[nn.Module], batch: Batch) -> Trained:
@@ -41,9 +65,7 @@ def layerwise_updates(job: Job, layers: list[nn.Module], batch: Batch) -> Traine
     for (layer, before, _), slope in zip(seen, slopes, strict=True):
         if isinstance(layer, nn.Conv2d):
             left = slope.permute(0, 2, 3, 1).reshape(clients, -1, layer.out_channels)
-            right = _patches(layer, before).reshape(clients, left.shape[1], -1)
-            kernels = (left.mT @ right).view(clients, layer.out_channels, *layer.kernel_size, -1)
-            pieces.append(Formed(kernels.permute(0, 1, 4, 2, 3)))
+            pieces.append(_kernels(layer, left, before))
         else:
             left = slope.reshape(clients, -1, layer.out_features)
             right = before.reshape(clients, -1, layer.in_features)
