@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from torch import nn
 
 from fedpriv.clients.budget import Budget
 from fedpriv.clients.ledger import Answered, Ledger, Run
@@ -13,7 +14,8 @@ from fedpriv.clients.node import Node
 from fedpriv.clients.policy import Policy, charge_for
 from fedpriv.compressors.registry import LOCAL_MECHANISMS, make_compressor, needs_delta
 from fedpriv.data.client_data import ClientData
-from fedpriv.errors import Refusal
+from fedpriv.data.examples import Schema
+from fedpriv.errors import InputError, Refusal, notice
 from fedpriv.learning.models import build_model
 from fedpriv.learning.objectives import objective_for
 from fedpriv.learning.weights import Vector, get_weights
@@ -21,6 +23,21 @@ from fedpriv.numerics.randomness import Key
 from fedpriv.trust import accept
 from fedpriv.trust.seams import Indices, Membership, NodeSide, Peers
 from fedpriv.wire import RECORD_KEY, Record, Reply, Request, Terms
+
+
+def _fitting_models(policy: Policy, schema: Schema) -> dict[str, nn.Module]:
+    """A policy keeps the models of earlier studies, which need not suit this one's data."""
+    models, failure = {}, None
+    for name in policy.models:
+        try:
+            models[name] = build_model(name, policy.options.get(name, {}), schema)
+        except InputError as error:
+            failure = error
+            if len(policy.models) > 1:
+                notice(f"{name} is left out of this study: {error}")
+    if failure and not models:
+        raise failure
+    return models
 
 
 class GuardedNode:
@@ -40,7 +57,7 @@ class GuardedNode:
         self._ledger = ledger
         self._peers = peers
         # Built now, from the owner's files alone: no request makes the node import anything new.
-        models = {n: build_model(n, policy.options.get(n, {}), data.schema) for n in policy.models}
+        models = _fitting_models(policy, data.schema)
         for loss in policy.losses:
             objective_for(data.schema, loss)
         self._nodes = {name: Node(data, model) for name, model in models.items()}
@@ -61,6 +78,8 @@ class GuardedNode:
         terms = request.terms
         self._policy.check(terms)
         assert terms.training is not None
+        if terms.training.model not in self._nodes:
+            raise Refusal("that model cannot be built here for this study's data")
         node, dim = self._nodes[terms.training.model], self._dims[terms.training.model]
         if weights.shape != (dim,):
             raise Refusal("the request's weights do not fit this node's model")

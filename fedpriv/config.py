@@ -27,6 +27,7 @@ Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=1, le=4096)]
 Norm = Annotated[float, Field(ge=CLIP_RANGE[0], le=CLIP_RANGE[1])]
+Names = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 
 
 class _Table(BaseModel):
@@ -74,6 +75,36 @@ class DataConfig(TableOptions):
     memory_mb: Annotated[float, Field(ge=0)] | None = None
 
 
+class LoraConfig(_Table):
+    rank: Annotated[int, Field(ge=1, le=1024)] = 8
+    alpha: Count | None = None
+    targets: Names | None = None
+
+
+class Adaptation(_Table):
+    """What of a model is trained, where that is not all that its code leaves unfrozen."""
+
+    lora: LoraConfig | None = None
+    train: Names | None = None
+
+
+_ADAPTATION = "model.adaptation"  # no function can have an argument of this name
+
+
+def split_arguments(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Adaptation]:
+    """The options and the adaptation in `ModelConfig.arguments`."""
+    options = dict(arguments)
+    try:
+        return options, Adaptation.model_validate(options.pop(_ADAPTATION, {}))
+    except ValidationError:
+        raise InputError(f"the options' {_ADAPTATION!r} is damaged. Copy the study's") from None
+
+
+def is_pretrained(name: str) -> bool:
+    """Whether it is a hub's publisher/model, or a folder, which a loaded config gives in full."""
+    return "/" in name
+
+
 class ModelConfig(_Table):
     name: str = "linear"
     features: str | None = None
@@ -81,6 +112,19 @@ class ModelConfig(_Table):
     options: dict[str, Any] = {}
     loss: str | None = None
     dropout: bool | None = None
+    lora: LoraConfig | None = None
+    train: Names | None = None
+    weights: str | None = None
+
+    @property
+    def adaptation(self) -> Adaptation:
+        return Adaptation(lora=self.lora, train=self.train)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """All that building it takes besides its name. A node's owner agrees to exactly these."""
+        adaptation = self.adaptation.model_dump(exclude_none=True)
+        return self.options | ({_ADAPTATION: adaptation} if adaptation else {})
 
 
 class TrainingConfig(_Table):
@@ -302,21 +346,24 @@ _PATH_KEYS = ("data.dataset", "data.folder", "data.test", "data.bounds", "calibr
 
 
 def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
-    for key in (*_PATH_KEYS, "code_folder"):
-        parent, _, name = key.rpartition(".")
+    for key in (*_PATH_KEYS, "model.weights", "code_folder"):
+        parent, _, last = key.rpartition(".")
         table = tables.get(parent) if parent else tables
-        value = table.get(name) if isinstance(table, dict) else None
+        value = table.get(last) if isinstance(table, dict) else None
         if not isinstance(table, dict) or not isinstance(value, str | Path):
             continue
         is_name = value in (*BUILT_IN_DATA, IN_MEMORY, "from-data")
         if not is_name and not plugins.is_reference(str(value)):
-            table[name] = str(folder / Path(value).expanduser())
+            table[last] = str(folder / Path(value).expanduser())
     # A hub's publisher/model looks like a path, so only a folder that exists is taken for one.
     model = tables.get("model")
     features = model.get("features") if isinstance(model, dict) else None
     if isinstance(model, dict) and isinstance(features, str | Path) and features != SCATTERING:
         place = folder / Path(features).expanduser()
         model["features"] = str(place if place.is_dir() else features)
+    if isinstance(model, dict) and isinstance(name := model.get("name"), str | Path):
+        place = folder / Path(name).expanduser()
+        model["name"] = str(place if (place / "config.json").is_file() else name)
 
 
 def _known_keys() -> list[str]:
@@ -325,7 +372,7 @@ def _known_keys() -> list[str]:
         keys.append(name)
         if isinstance(field.default, _Table):
             keys += [f"{name}.{key}" for key in type(field.default).model_fields]
-    return keys
+    return keys + [f"model.lora.{key}" for key in LoraConfig.model_fields]
 
 
 def _unknown_key(key: str) -> InputError:
@@ -340,7 +387,8 @@ def _validate(tables: dict[str, Any]) -> Config:
         config = Config.model_validate(_whole_numbers(tables))
     except ValidationError as error:
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        key = ".".join(str(part) for part in first["loc"][:2])
+        depth = 3 if first["loc"][:2] == ("model", "lora") else 2
+        key = ".".join(str(part) for part in first["loc"][:depth])
         if first["type"] == "extra_forbidden":
             raise _unknown_key(key) from None
         if key == "privacy.clip" and isinstance(first["input"], str):

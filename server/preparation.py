@@ -1,9 +1,12 @@
 """Loading what a simulation's config names: the data, its division and the model."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import nn
 
+from fedpriv import plugins
 from fedpriv.config import Config
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Dataset
@@ -11,10 +14,12 @@ from fedpriv.data.federation import Federation
 from fedpriv.errors import notice
 from fedpriv.learning.isolation import private_copy
 from fedpriv.learning.learner import Learner
-from fedpriv.learning.models import OBJECT, build_model, checked
+from fedpriv.learning.models import OBJECT, as_module, checked, create_model
 from fedpriv.learning.objectives import objective_for
+from fedpriv.learning.trial import as_tokens, takes_tokens
 from fedpriv.numerics.randomness import Key
 from fedpriv.plan.recipe import local_training
+from fedpriv.runs.start import start_caveats, start_for
 from fedpriv.server.division import divide
 from fedpriv.server.session import Task
 
@@ -26,17 +31,23 @@ def prepare(
     if model is not None:
         config = config.replace({"model.name": OBJECT, "model.options": {}})
     config, federation = divide(config, dataset, rows)
-    return task_for(config, federation, model), federation.train
+    task = task_for(config, federation, model)
+    return task, replace(federation.train, schema=task.schema)
 
 
 def task_for(config: Config, federation: Federation, model: nn.Module | None = None) -> Task:
-    schema = federation.schema
+    schema, settings = federation.schema, config.model
+    # Public, and the same when an unseeded run resumes: frozen weights may be drawn from it.
+    seed = Key.from_seed(config.seed or 0).public_seed("model")
     if model is None:
-        # Public, and the same when an unseeded run resumes: frozen weights may be drawn from it.
-        seed = Key.from_seed(config.seed or 0).public_seed("model")
-        model = build_model(config.model.name, config.model.options, schema, seed)
+        model = create_model(settings.name, settings.options, schema, seed)
     else:
-        model = checked(private_copy(model), schema)
+        model = private_copy(as_module(model))
+    if _may_be_tokens(config, federation) and takes_tokens(model, schema):
+        schema = as_tokens(schema)
+    start = start_for(settings, schema)
+    apply = start.apply if start else None
+    model = checked(model, schema, seed=seed, adaptation=settings.adaptation, start=apply)
     algorithm, objective = (
         local_training(config).algorithm(),
         objective_for(schema, config.model.loss),
@@ -51,6 +62,12 @@ def task_for(config: Config, federation: Federation, model: nn.Module | None = N
         federation.test,
         federation.validation,
         federation.calibration,
-        federation.caveats,
+        federation.caveats + start_caveats(settings, start),
         federation.fingerprint(),
     )
+
+
+def _may_be_tokens(config: Config, federation: Federation) -> bool:
+    """Bytes that go to a model of the user's own."""
+    is_own = config.model.name == OBJECT or plugins.is_reference(config.model.name)
+    return is_own and federation.train.examples.inputs.dtype == np.uint8

@@ -23,6 +23,7 @@ def fingerprint_of(task: "Task", folder: RunFolder) -> Fingerprint:
     return {
         **fingerprint.of_stored_config(folder),
         **fingerprint.of_code(task.config),
+        **fingerprint.of_start(task.config, task.schema),
         **(fingerprint.of_object(task.model) if task.config.model.name == OBJECT else {}),
         **fingerprint.of_frozen_weights(task.model),
         "the training data": str(task.data_fingerprint),

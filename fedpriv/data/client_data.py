@@ -25,6 +25,7 @@ class Batch:
     shares: NDArray[np.float32]
     sizes: Indices  # (clients, steps): the examples that are not padding
     seeds: Indices  # (clients,): of each client's own random stream
+    length: int | None = None  # of rows of tokens, where the rest is known to be padding
 
     def __len__(self) -> int:
         return len(self.shares)

@@ -53,8 +53,9 @@ def check_trainable(schema: Schema, config: Config) -> None:
     """Refuse text that nothing turns into numbers, and augmentation of what are no images."""
     if schema.text is not None and not schema.input_shape:
         raise InputError(
-            "the inputs are text, and a model takes numbers. Set model.features to a frozen "
-            'encoder, such as "sentence-transformers/all-MiniLM-L6-v2", or to a module:function'
+            "the inputs are text, and a model takes numbers. Set model.features or model.name to "
+            'a pretrained encoder, such as "sentence-transformers/all-MiniLM-L6-v2", or '
+            "model.features to a module:function"
         )
     keys = [
         k for k, value in config.dotted().items() if value and k.startswith("training.augment_")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv import plugins
-from fedpriv.config import SCATTERING, Config
+from fedpriv.config import SCATTERING, Config, is_pretrained
 from fedpriv.data.examples import Schema
 
 Shape = tuple[int, int, int]  # channels, height, width
@@ -24,8 +24,9 @@ _LEAST_BYTE_SCALE = 32
 def image_shape(config: Config) -> Shape:
     """It comes from the config alone: a size read off the files would let one change the rest."""
     features = config.model.features or SCATTERING
-    is_pretrained = features != SCATTERING and not plugins.is_reference(features)
-    size = config.data.image_size or (_PRETRAINED_SIZE if is_pretrained else _DEFAULT_SIZE)
+    is_large = features != SCATTERING and not plugins.is_reference(features)
+    is_large |= is_pretrained(config.model.name)
+    size = config.data.image_size or (_PRETRAINED_SIZE if is_large else _DEFAULT_SIZE)
     height, width = (size, size) if isinstance(size, int) else size
     return 1 if config.data.grayscale else 3, height, width
 

@@ -88,6 +88,14 @@ class ServerFolder(PartyFolder):
         return self.path / "study.json"
 
     @property
+    def pretrained(self) -> Path:
+        return self.data / "pretrained"
+
+    @property
+    def start(self) -> Path:
+        return self.data / "start.safetensors"
+
+    @property
     def node_keys(self) -> Path:
         """NAME.pub and NAME.exchange of each admitted node, and NAME.invited of each to come."""
         return self.path / "nodes"

@@ -2,14 +2,19 @@
 
 from dataclasses import replace
 
+from torch import nn
+
 from fedpriv import plugins
-from fedpriv.config import Config, load_config
-from fedpriv.data.examples import Examples
+from fedpriv.config import Config, ModelConfig, load_config
+from fedpriv.data.examples import Examples, Schema
 from fedpriv.deploy import party_data
 from fedpriv.deploy.layout import ServerFolder
 from fedpriv.deploy.study import deployable
-from fedpriv.learning.models import build_model
+from fedpriv.errors import InputError
+from fedpriv.learning import hub
+from fedpriv.learning.models import checked, create_model
 from fedpriv.plan.data_defaults import with_calibration_delta
+from fedpriv.runs.start import Start, read_start
 from fedpriv.server.calibration.in_run import check_calibration
 from fedpriv.server.calibration.spend_book import SpendBook
 from fedpriv.server.session import Task
@@ -20,10 +25,12 @@ _TWO_OWNERS = "A person whose data lies with two owners is two clients, and spen
 def read_task(files: ServerFolder, *, trains: bool = True) -> Task:
     """Its `clients` are 0 unless the config plans a number."""
     plugins.add_folder(files.code)
+    hub.add_copy(files.pretrained)
     config, public = deployable(load_config(files.config)), party_data.read_schema(files.schema)
     caveats = (*public.caveats, _TWO_OWNERS)
     public = party_data.PublicSchema(public.schema, caveats)
-    task = make_task(config, public, *party_data.read_held_out(files), trains=trains)
+    start = read_start(str(files.start)) if config.model.weights else None
+    task = make_task(config, public, *party_data.read_held_out(files), start, trains=trains)
     return replace(task, spend_book=SpendBook(files.spend_book))
 
 
@@ -32,12 +39,28 @@ def make_task(
     public: party_data.PublicSchema,
     test: Examples,
     records: Examples | None,
+    start: Start | None,
     *,
     trains: bool = True,
 ) -> Task:
     config = with_calibration_delta(config)
     check_calibration(config, public.schema, records)
-    # Built from the same public seed as on the nodes, so that frozen parameters agree.
-    model = build_model(config.model.name, config.model.options, public.schema, trains=trains)
+    model = deployed_model(config.model, public.schema, start, trains=trains)
     clients = config.data.clients or 0
     return Task(config, clients, public.schema, model, test, None, records, public.caveats)
+
+
+def deployed_model(
+    settings: ModelConfig, schema: Schema, start: Start | None, *, trains: bool = True
+) -> nn.Module:
+    """Built from the same public seed as on the nodes, so that frozen parameters agree."""
+
+    def begin(model: nn.Module) -> None:
+        if start and (changed := start.apply(model)):
+            raise InputError(
+                f"model.weights changes {changed[0]}, which is frozen, but only trained values "
+                "reach the nodes. Train that layer too, or give it its values in the model itself"
+            )
+
+    model = create_model(settings.name, settings.options, schema, 0)
+    return checked(model, schema, adaptation=settings.adaptation, start=begin, trains=trains)

@@ -8,6 +8,7 @@ import hashlib
 import importlib
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ _WEIGHTS, _SHARDS, _PIXELS = (
 )
 _SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json", _PIXELS)
 _DOWNLOADED = ["*.json", "*.txt", "*.model", _WEIGHTS, "model-*.safetensors"]
+_copies: set[Path] = set()
 
 
 def is_hub_name(name: str) -> bool:
@@ -59,6 +61,12 @@ class HubModel:
         """All that loading may read."""
         return sorted({file for pattern in _DOWNLOADED for file in self.folder.glob(pattern)})
 
+    def copy_to(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        for file in self.files:
+            shutil.copyfile(file, folder / file.name)
+
     @property
     def weight_files(self) -> list[Path]:
         names = [_WEIGHTS]
@@ -84,9 +92,12 @@ class HubModel:
                     total.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
         return total.hexdigest()
 
-    def load(self) -> Any:
-        """The torch module without its head, in float32 and evaluation mode."""
-        weights = self.weight_files
+    def load(self, *, whole: bool = False) -> Any:
+        """The torch module without its head, in float32 and evaluation mode.
+
+        It must be `whole` where a run names it in place of storing it.
+        """
+        weights, missing = self.weight_files, []
         with self._using(self.library) as library:
             if self.library == "timm":
                 from safetensors.torch import load_file
@@ -97,7 +108,17 @@ class HubModel:
             else:
                 # Left open, a config could choose an attention kernel to fetch from the hub.
                 options = {"attn_implementation": "eager", "use_safetensors": True}
-                model = self._pretrained(library.AutoModel, **options)
+                model, loaded = self._pretrained(
+                    library.AutoModel, output_loading_info=True, **options
+                )
+                missing = sorted(name for name in loaded["missing_keys"] if "pooler" not in name)
+        if whole and missing:
+            raise InputError(
+                f"{self.name} has no weights for {missing[0]}, which would be random. Name a "
+                "folder that holds the whole model"
+            )
+        if self.library != "timm":
+            model.config.use_cache = False  # of keys and values, for writing text
         return model.float().eval()
 
     def tokenizer(self) -> Any:
@@ -161,11 +182,27 @@ class HubModel:
             ) from error
 
 
+def pooled_image(output: Any) -> Any:
+    """One vector an image. Not a pooler's: a classifier's checkpoint often lacks its weights."""
+    if not hasattr(output, "last_hidden_state"):
+        return output
+    states = output.last_hidden_state
+    return states.mean((2, 3)) if states.ndim == 4 else states.mean(1)
+
+
+def add_copy(folder: Path) -> None:
+    """Take a model that is asked for by its hash from `folder`, if that holds it."""
+    _copies.add(folder)
+
+
 def find(name: str, sha256: str | None = None) -> HubModel:
     """The model in the folder `name`, or else the hub's, which is downloaded once.
 
     With `sha256`, any other model than the one of that hash is refused.
     """
+    for folder in _copies if sha256 else ():
+        if folder.is_dir() and (copy := HubModel(name, folder)).sha256 == sha256:
+            return copy
     if Path(name).is_dir():
         model = HubModel(name, Path(name).resolve())
     elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):

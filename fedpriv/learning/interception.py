@@ -1,7 +1,7 @@
 """Seeing the dense layers, embeddings, convolutions and dropout of any model, as it calls them."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedpriv.learning.job import Job
+from fedpriv.learning.trial import leaves
 
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 
@@ -89,21 +90,22 @@ class Site:
 class Survey(Interceptor):
     """What one step on blank inputs does: its `sites`, `dropouts` and multiplications."""
 
-    def __init__(self, job: Job, examples: int) -> None:
+    def __init__(self, job: Job, examples: int, length: int | None = None) -> None:
         super().__init__()
         self.sites: dict[str, Site] = {}
         self.dropouts: list[tuple[torch.Size, float]] = []
         self.work = self.convolving = 0
+        self.counts_tokens = False  # as `scale_grad_by_freq` does
         self._names = {id(value): name for name, value in job.weights.items()}
         self._uses: Counter[str] = Counter()
-        step = next(job.steps(job.blank_batch(1, 1, examples)))
+        step = next(job.steps(replace(job.blank_batch(1, 1, examples), length=length)))
         try:
             with self, torch.enable_grad():
                 total = job.losses(step.inputs[0], step.targets[0]).sum()
         finally:
             job.snapshot.restore()
         # A site's weight was cut off from the loss, so a path to it is another use.
-        reached = _leaves(total)
+        reached = leaves(total)
         self.sites = {
             name: site
             for name, site in self.sites.items()
@@ -116,6 +118,7 @@ class Survey(Interceptor):
             for value in (*args, *(kwargs or {}).values()):
                 parts = value if isinstance(value, list | tuple) else [value]
                 self._uses.update(self._names[id(p)] for p in parts if id(p) in self._names)
+        self.counts_tokens |= bool((kwargs or {}).get("scale_grad_by_freq"))
         if func in _CONVOLUTIONS:
             weight = args[1] if len(args) > 1 else kwargs["weight"]
             self.convolving += result.numel() * weight[0].numel()
@@ -139,13 +142,3 @@ class Survey(Interceptor):
         if training and 0 < p < 1:
             self.dropouts.append((input.shape, p))
         return input
-
-
-def _leaves(output: Tensor) -> set[int]:
-    """The ids of the tensors that a backward pass from `output` would reach."""
-    nodes, seen = [output.grad_fn], set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}

@@ -11,14 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedpriv.learning.traits import set_traits, traits_of
+
 _Container = dict[Any, Any] | list[Any] | deque[Any] | set[Any]
+
+
+class LibraryModel(nn.Module):
+    """A model whose `base` is transformers' or timm's own code, and large.
+
+    That code changes weights only in ways that torch counts, so a snapshot skips the others.
+    """
+
+    def __init__(self, base: nn.Module) -> None:
+        super().__init__()
+        self.base = base
+        self.replaced: list[str] = []  # frozen tensors that are no longer the hub's
 
 
 def private_copy(model: nn.Module) -> nn.Module:
     """A deep copy, also of a model that keeps a computed tensor, as `weight_norm` does."""
     kept = (value for module in model.modules() for value in vars(module).values())
     computed = [value for value in kept if isinstance(value, Tensor) and not value.is_leaf]
-    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+    copied = copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+    set_traits(copied, traits_of(model))  # a scripted or traced model's copy loses them
+    return copied
 
 
 class Snapshot:
@@ -38,6 +54,13 @@ class Snapshot:
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             self._walk(tensor, name)  # TorchScript keeps them out of sight
         self._objects = self._copies([holder[key] for holder, key in self._places])
+        bases = [module.base for module in model.modules() if isinstance(module, LibraryModel)]
+        self._writes = {
+            id(value): value._version
+            for base in bases
+            for value in base.parameters()
+            if not value.requires_grad
+        }
 
     def _copies(self, objects: Any) -> Any:
         return copy.deepcopy(objects, dict(self._seen)) if objects else objects
@@ -93,9 +116,9 @@ class Snapshot:
         return next(saved for _, own, _, saved, _ in self._tensors if own is tensor)
 
     def accept_weights(self) -> None:
-        """From now on, restore the trainable weights to the values that they have now."""
-        for *_, memory, saved, trained in self._tensors:
-            if trained:
+        """From now on, restore the weights and buffers to the values that they have now."""
+        for _, tensor, memory, saved, _ in self._tensors:
+            if id(tensor) not in self._writes:
                 saved.copy_(memory)
 
     def restore(self) -> None:
@@ -111,7 +134,9 @@ class Snapshot:
         for _, array, saved in self._arrays:
             array[...] = saved
         for _, tensor, memory, saved, trained in self._tensors:
-            if memory.layout == torch.strided and 0 in memory.stride():  # it was expanded
+            if self._writes.get(id(tensor)) == tensor._version:
+                pass
+            elif memory.layout == torch.strided and 0 in memory.stride():  # it was expanded
                 once = tuple(slice(None if stride else 1) for stride in memory.stride())
                 memory[once] = saved[once]
             else:

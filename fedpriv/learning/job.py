@@ -13,10 +13,13 @@ from fedpriv.data.client_data import Batch, ClientData
 from fedpriv.data.examples import Examples, Schema
 from fedpriv.data.partitions import iid
 from fedpriv.learning.algorithms import ClientAlgorithm
+from fedpriv.learning.batch_norm import turn_dropout_on
 from fedpriv.learning.isolation import Snapshot, private_copy
 from fedpriv.learning.objectives import Objective
+from fedpriv.learning.padding import PaddedModel
 from fedpriv.learning.pieces import Piece
 from fedpriv.learning.probes import blank_inputs
+from fedpriv.learning.traits import outputs_of, scores_of
 from fedpriv.learning.weights import trainable
 
 _FETCHED_VALUES = 2**20
@@ -48,7 +51,8 @@ class WithLoss(nn.Module):
         if targets is None:
             blank = np.zeros(len(inputs), self.objective.target_type)
             targets = torch.from_numpy(blank).to(inputs.device)
-        return self.objective.losses(self.model(inputs), targets)
+        read = outputs_of if self.objective.own_loss else scores_of
+        return self.objective.losses(read(self.model, inputs), targets)
 
 
 class Job:
@@ -65,7 +69,9 @@ class Job:
         self.schema, self.algorithm, self.device = schema, algorithm, device
         self.model = private_copy(model).to(device)
         if algorithm.dropout:
-            self.model.train()
+            turn_dropout_on(self.model)
+        if isinstance(self.model, PaddedModel):
+            self.model.sorts = False
         for layer in self.model.modules():
             # cuDNN has no backward pass in evaluation mode, which only turns their dropout off.
             if isinstance(layer, nn.RNNBase) and device != "cpu" and not layer.training:
@@ -85,8 +91,8 @@ class Job:
         values = targets[:, 0].size * int(np.prod(self.schema.input_shape))
         count, at_once = max(1, int(batch.steps.max())), max(1, _FETCHED_VALUES // values)
         for first in range(0, count, at_once):
-            inputs = self.tensor(batch.inputs(slice(first, min(count, first + at_once)), examples))
-            for step, own in enumerate(inputs, first):
+            inputs = batch.inputs(slice(first, min(count, first + at_once)), examples)
+            for step, own in enumerate(self.tensor(inputs[..., : batch.length]), first):
                 yield Step(own, labels[0][:, step], labels[1][:, step])
 
     def blank_batch(self, clients: int, steps: int, examples: int) -> Batch:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from fedpriv.learning.traits import traits_of
+
 _NARROW_OUTPUTS = 16
 # Layers that treat each example alone and have no parameters.
 _PLAIN = (
@@ -22,7 +24,7 @@ def layer_stack(model: nn.Module, input_rank: int) -> list[nn.Module] | None:
         return None
     if not all(value.requires_grad for value in parameters):
         return None
-    if any(map(_runs_other_code, model.modules())):
+    if traits_of(model).squashed or any(map(_runs_other_code, model.modules())):
         return None
     for layer in layers:
         if type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1):

@@ -12,6 +12,7 @@ from torch import nn
 
 from fedpriv.errors import InputError, describe
 from fedpriv.learning.batched import Batched
+from fedpriv.learning.by_length import ByLength, cut_short
 from fedpriv.learning.groups import Method
 from fedpriv.learning.interception import Survey
 from fedpriv.learning.isolation import borrowed_generators
@@ -19,12 +20,14 @@ from fedpriv.learning.job import Job
 from fedpriv.learning.layers import layer_stack
 from fedpriv.learning.layerwise import layerwise_updates
 from fedpriv.learning.looped import Looped
+from fedpriv.learning.padding import PaddedModel
 from fedpriv.learning.pieces import row_writer
 from fedpriv.learning.probes import refuse_memory
 
 _MOST_CLIENTS = 2048
 # A group has this many turns to choose from, when clients of like size are put together.
 _TURNS = 8
+_FEWEST_SORTED = 64
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,13 @@ class Limits:
     cached_values: int  # in a batch of single gradients, or in a chunk of rows
     group_values: int  # kept by clients that step together
     group_work: int  # in one step of theirs: enough to dwarf the cost of starting it
+    group_tokens: int  # likewise, for a pretrained model of text
     client_work: float  # in one client's step, beyond which the loop is as quick
     copied_values: float  # in the weights that each client needs a copy of, likewise
 
 
-_CPU = Limits(2**20, 2**25, 2**28, 2**24, 2**17)
-_GPU = Limits(2**26, 2**29, 2**36, math.inf, 2**24)
+_CPU = Limits(2**20, 2**25, 2**28, 256, 2**24, 2**17)
+_GPU = Limits(2**26, 2**29, 2**36, 4096, math.inf, 2**24)
 # Convolutions gain nothing from a batch of clients on a processor, so they count for more.
 _CONVOLUTION_COST = 8
 _COPY_COST = 16
@@ -66,9 +70,14 @@ def choose_methods(job: Job) -> Methods:
         method = partial(layerwise_updates, job, layers)
         return Methods(method, method, 1, single, single, limits)
     with borrowed_generators(job.device):
-        alone, reason = _working_loop(job), ""
+        alone: Method = _working_loop(job)
+        reason, padded = "", isinstance(job.model, PaddedModel)
+        if padded:
+            alone = partial(cut_short, alone)
         try:
-            if found := _batched(job, limits):
+            if padded and (by_length := _by_length(job, limits)):
+                return Methods(alone, by_length[0], 1, by_length[1], by_length[1], limits)
+            if not padded and (found := _batched(job, limits)):
                 together, width = found[0], single or found[1]
                 batch = single or _TURNS * width
                 return Methods(alone, together, together.capacity, width, batch, limits)
@@ -113,12 +122,24 @@ def _working_loop(job: Job) -> Looped:
     return plain if (rows[0] - rows[1]).norm() > 1e-2 * rows[0].norm() else quick
 
 
+def _by_length(job: Job, limits: Limits) -> tuple[ByLength, int] | None:
+    """The method and its width, where there are enough clients at once to sort them."""
+    width = min(_MOST_CLIENTS, limits.group_values // job.dim)
+    if job.algorithm.most_steps > 1 or width < _FEWEST_SORTED:
+        return None
+    method = ByLength(job, limits.group_tokens)
+    method.lanes(min(8, job.schema.input_shape[0]))  # it raises if `vmap` fails
+    return method, width
+
+
 def _batched(job: Job, limits: Limits) -> tuple[Batched, int] | None:
     """The method and its width; None where the loop is quicker. It raises if `vmap` fails."""
     algorithm = job.algorithm
     if any(isinstance(layer, nn.RNNBase) for layer in job.model.modules()):
         return None  # their fused kernels take one set of weights
     one = Survey(job, 1)
+    if one.counts_tokens:
+        return None  # a short batch is filled up with copies, which would be counted too
     work = algorithm.batch_size * (one.work + _CONVOLUTION_COST * one.convolving)
     few = algorithm.most_steps == 1 == algorithm.batch_size
     if work > 4 * limits.client_work and not few:

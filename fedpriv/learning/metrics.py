@@ -10,6 +10,7 @@ from torch import nn
 from fedpriv.data.examples import Examples, Schema
 from fedpriv.learning.objectives import Objective, objective_for
 from fedpriv.learning.scoring import quick_scores
+from fedpriv.learning.traits import as_outputs
 
 _MOST_SHOWN_CLIENTS = 101
 
@@ -64,7 +65,9 @@ def _by_row(
     for scores in quick_scores(model, schema, examples.inputs):
         own = slice(start, start := start + len(scores))
         pair = scores.double(), torch.tensor(examples.targets[own])
-        for name, values in {"loss": objective.losses(*pair), **objective.by_row(*pair)}.items():
+        given = as_outputs(model, pair[0]) if objective.own_loss else pair[0]
+        found = {"loss": objective.losses(given, pair[1]), **objective.by_row(*pair)}
+        for name, values in found.items():
             if name not in rows:
                 rows[name] = np.empty(len(examples), values.detach().numpy().dtype)
             rows[name][own] = values.detach().numpy()

@@ -6,14 +6,19 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from fedpriv import plugins
+from fedpriv.config import Adaptation, is_pretrained, split_arguments
 from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError, describe, notice, unknown
+from fedpriv.learning.adapting import adapt
+from fedpriv.learning.batch_norm import check_batch_norms
+from fedpriv.learning.isolation import LibraryModel, borrowed_generators, seed_generators
 from fedpriv.learning.layers import layer_stack
-from fedpriv.learning.probes import blank_inputs, mixes_rows, refuse_memory
+from fedpriv.learning.pretrained import pretrained_model
+from fedpriv.learning.probes import mixes_rows, refuse_memory
+from fedpriv.learning.trial import first_call, note_traits
 
 # The name that a config gives to a model passed in as a Python object.
 OBJECT = "object"
@@ -76,59 +81,79 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
 
 
 def build_model(
-    name: str, options: Mapping[str, Any], schema: Schema, seed: int = 0, *, trains: bool = True
+    name: str, arguments: Mapping[str, Any], schema: Schema, seed: int = 0, *, trains: bool = True
 ) -> nn.Module:
-    """A checked model. Its factory gets `input_shape` and `outputs` if it names them."""
+    """A checked model, from a config's `name` and `arguments`."""
+    options, adaptation = split_arguments(arguments)
+    model = create_model(name, options, schema, seed)
+    return checked(model, schema, seed=seed, adaptation=adaptation, trains=trains)
+
+
+def create_model(name: str, options: Mapping[str, Any], schema: Schema, seed: int) -> nn.Module:
+    """Its factory gets `input_shape` and `outputs` if it names them."""
     if name == OBJECT:
         raise InputError("this run's model was a Python object: pass it again, as model=")
+    if is_pretrained(name):
+        if options:
+            raise InputError(f"{name} takes no [model.options]. Remove them")
+        with borrowed_generators():
+            seed_generators(0)
+            return pretrained_model(name, schema)
     if name not in MODELS and not plugins.is_reference(name):
-        raise unknown("model", name, [*MODELS, "module:function"])
+        raise unknown("model", name, [*MODELS, "publisher/model", "module:function"])
     factory = MODELS[name] if name in MODELS else plugins.load(name)
     offered = {"input_shape": schema.input_shape, "outputs": schema.outputs}
     try:
         named = inspect.signature(factory).parameters
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+        with borrowed_generators():
+            seed_generators(seed)
             model = factory(**{key: offered[key] for key in offered if key in named}, **options)
     except Exception as error:
         raise InputError(
             f"cannot build the model {name!r} ({describe(error)}). "
             "Check model.name and [model.options]"
         ) from error
-    return checked(model, schema, trains=trains)
+    return as_module(model)
 
 
-def checked(model: object, schema: Schema, *, trains: bool = True) -> nn.Module:
-    """`model` as float32 and in evaluation mode, so that dropout is off and results repeat.
-
-    Only a model that `trains` is refused for what it remembers, so a finished run always opens.
-    """
+def as_module(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}: return a torch.nn.Module")
-    for name, layer in model.named_modules():
-        is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        if is_batch_norm or getattr(layer, "track_running_stats", False):
-            raise InputError(
-                f"the model's layer {name!r} is a {type(layer).__name__}, whose statistics would "
-                "leak clients' data. Replace it with nn.GroupNorm or nn.LayerNorm"
-            )
+    return model
+
+
+def checked(
+    model: object,
+    schema: Schema,
+    *,
+    seed: int = 0,
+    adaptation: Adaptation | None = None,
+    start: Callable[[nn.Module], object] | None = None,
+    trains: bool = True,
+) -> nn.Module:
+    """`model` as float32 and in evaluation mode, so that dropout is off and results repeat.
+
+    `start` gives it its first weights. Only a model that `trains` is refused for what it
+    remembers, so a finished run always opens.
+    """
+    model = as_module(model).cpu().float().eval()
+    # Each has a stream of its own, or a lazy layer would begin as a copy of the first one.
+    output = first_call(model, schema, seed ^ 1)
+    with borrowed_generators():
+        seed_generators(seed ^ 2)
+        adapt(model, adaptation or Adaptation())
+    if start:
+        start(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError("the model has nothing to train: leave some parameters unfrozen")
-    model = model.cpu().float().eval()
-    try:
-        with torch.no_grad():
-            shape = tuple(model(torch.from_numpy(blank_inputs(schema, 2))).shape)
-    except Exception as error:
         raise InputError(
-            f"the model fails on a batch of inputs shaped {schema.input_shape} "
-            f"({describe(error)}). It must map such a batch to one tensor of scores"
-        ) from error
-    if shape != (2, schema.outputs) and (shape, schema.outputs) != ((2,), 1):
-        raise InputError(
-            f"the model gives outputs shaped {shape[1:]} for one example, but the task needs "
-            f"({schema.outputs},). Resize its last layer"
+            "the model has nothing to train: leave some parameters unfrozen, name layers in "
+            "model.train, or add [model.lora]"
         )
-    if trains and layer_stack(model, len(schema.input_shape)) is None:
+    note_traits(model.eval(), schema, output)
+    if not trains:
+        return model
+    check_batch_norms(model, pretrained=isinstance(model, LibraryModel))
+    if layer_stack(model, len(schema.input_shape)) is None:
         refuse_memory(model, schema)
         if mixes_rows(model, schema):
             notice(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError
 from fedpriv.learning.isolation import Snapshot, borrowed_generators, same, seed_generators
+from fedpriv.learning.traits import outputs_of
 
 _REMEDY = (
     "which would leak clients' data. Keep it constant: normalise with nn.GroupNorm or "
@@ -26,7 +27,7 @@ def blank_inputs(schema: Schema, *leading: int) -> NDArray[Any]:
     return np.ones((*leading, *schema.input_shape), np.int64 if schema.integer_inputs else "f4")
 
 
-def _varied_inputs(schema: Schema) -> list[Tensor]:
+def varied_inputs(schema: Schema) -> list[Tensor]:
     """Batches of two rows, from ordinary to extreme. A model may fail on some."""
     blank, rng = blank_inputs(schema, 2), np.random.default_rng(0)
     drawn: list[NDArray[Any]]
@@ -40,13 +41,12 @@ def _varied_inputs(schema: Schema) -> list[Tensor]:
 @torch.no_grad()
 def _output(model: nn.Module, inputs: Tensor) -> Tensor:
     seed_generators(0)
-    output: Tensor = model(inputs.clone())
-    return output.clone()
+    return outputs_of(model, inputs.clone()).clone()
 
 
 def refuse_memory(model: nn.Module, schema: Schema) -> None:
     """Refuse a model that carries something of one batch's inputs over to the next."""
-    snapshot, probes = Snapshot(model), _varied_inputs(schema)
+    snapshot, probes = Snapshot(model), varied_inputs(schema)
     first: dict[str, Tensor] = {}
     with borrowed_generators():
         for inputs in (probes[0], *probes):
@@ -74,7 +74,7 @@ def refuse_memory(model: nn.Module, schema: Schema) -> None:
 
 def mixes_rows(model: nn.Module, schema: Schema) -> bool:
     """Whether a row's output is seen to depend on the other row of its batch."""
-    snapshot, probes = Snapshot(model), _varied_inputs(schema)
+    snapshot, probes = Snapshot(model), varied_inputs(schema)
     outputs: list[list[Tensor]] = [[], []]
     with borrowed_generators():
         for other in probes:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from fedpriv.data.store import ExampleStore
 from fedpriv.learning.isolation import Snapshot, borrowed_generators, seed_generators
 from fedpriv.learning.layers import apply_layer, layer_stack
 from fedpriv.learning.probes import blank_inputs, mixes_rows
+from fedpriv.learning.traits import scores_of
 
 _ROWS_AT_ONCE = 256
 _VALUES_AT_ONCE = 2**22
@@ -86,6 +88,7 @@ def _scorer(model: nn.Module, schema: Schema, trusting: bool = False) -> Iterato
 def _own_code_scorer(model: nn.Module, schema: Schema, trusting: bool) -> Scorer:
     """Chosen on blank inputs, so that nobody's row picks the method for the others."""
     snapshot, blank = Snapshot(model), torch.from_numpy(blank_inputs(schema, 2))
+    together = partial(scores_of, model)
 
     def forgetting(score: Scorer) -> Scorer:
         def call(inputs: Tensor) -> Tensor:
@@ -98,13 +101,12 @@ def _own_code_scorer(model: nn.Module, schema: Schema, trusting: bool) -> Scorer
         return call
 
     if trusting and not mixes_rows(model, schema):
-        return forgetting(model)
+        return forgetting(together)
     # A model that cannot take a batch of one row gets the row twice.
-    copies = 1 if _works(forgetting(model), blank[:1]) else 2
+    copies = 1 if _works(forgetting(together), blank[:1]) else 2
 
     def alone(row: Tensor) -> Tensor:
-        output: Tensor = model(torch.stack([row] * copies))
-        return output.reshape(copies, schema.outputs)[0]
+        return together(torch.stack([row] * copies)).reshape(copies, schema.outputs)[0]
 
     vectorised = forgetting(torch.vmap(alone))
     if _works(vectorised, blank):

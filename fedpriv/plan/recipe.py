@@ -43,7 +43,7 @@ def local_training(config: Config) -> LocalTraining:
             )
     return LocalTraining(
         model=config.model.name,
-        model_options=config.model.options,
+        model_options=config.model.arguments,
         local_steps=training.local_steps,
         local_learning_rate=training.local_learning_rate,
         batch_size=size,

@@ -14,10 +14,10 @@ import numpy as np
 
 from fedpriv import plugins
 from fedpriv.config import Config
-from fedpriv.data.examples import Examples
+from fedpriv.data.examples import Examples, Schema
 from fedpriv.data.store import chunks
 from fedpriv.errors import InputError, notice
-from fedpriv.files import read_toml, read_versioned_json, write_json
+from fedpriv.files import read_bytes, read_toml, read_versioned_json, write_json
 from fedpriv.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -62,6 +62,17 @@ def of_code(config: Config) -> Fingerprint:
     """The user's modules that any key names, and those that they import."""
     tables = [table for table in config.as_dict().values() if isinstance(table, dict)]
     return _of_modules(value for table in tables for value in table.values())
+
+
+def of_start(config: Config, schema: Schema) -> Fingerprint:
+    """The pretrained model that the run is built on, and the weights that it starts from."""
+    from fedpriv.runs.start import weights_file
+
+    parts = {"the pretrained model": (schema.transform or {}).get("sha256")}
+    # A deployed server does not see that path, and has its own copy.
+    if config.model.weights and (file := weights_file(config.model.weights)).is_file():
+        parts["model.weights"] = checksum([np.frombuffer(read_bytes(file), np.uint8)])
+    return {name: digest for name, digest in parts.items() if digest}
 
 
 def _of_modules(names: Iterable[object]) -> Fingerprint:

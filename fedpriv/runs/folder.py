@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedpriv.config import BUILT_IN_DATA, Config, load_config
-from fedpriv.errors import InputError, describe
+from fedpriv.errors import InputError, describe, notice
 from fedpriv.files import (
     check_format,
     read_bytes,
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from torch import nn
 
 FORMAT = 1
+# Of the weights: the base of a hub model is left out, or a last softmax or sigmoid was allowed for.
+_WEIGHTS_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -131,25 +133,40 @@ class RunFolder:
             raise InputError(f"{self.metrics_file} is damaged ({error}). Restore it") from None
 
     def write_weights(self, model: "nn.Module") -> str:
-        """Store every parameter and buffer, frozen ones too. Returns the file's SHA-256."""
+        """Frozen ones too, but for a hub model's. Returns the file's SHA-256."""
         from safetensors.torch import save
 
-        tensors = {name: value.contiguous().clone() for name, value in model.state_dict().items()}
-        content = save(tensors, metadata={"fedpriv_format": str(FORMAT)})
+        from fedpriv.learning.traits import traits_of
+        from fedpriv.learning.weights import stored_state
+
+        tensors = {name: value.contiguous().clone() for name, value in stored_state(model).items()}
+        newer = traits_of(model).squashed or len(tensors) < len(model.state_dict())
+        version = _WEIGHTS_FORMAT if newer else FORMAT
+        content = save(tensors, metadata={"fedpriv_format": str(version)})
         write_atomically(self.weights_file, content)
         return hashlib.sha256(content).hexdigest()
 
     def read_weights(self, model: "nn.Module") -> None:
         from safetensors import SafetensorError, safe_open
 
+        from fedpriv.learning.traits import set_traits, traits_of
+        from fedpriv.learning.weights import load_state
+
         try:
             with safe_open(self.weights_file, "pt") as file:
                 version = int((file.metadata() or {}).get("fedpriv_format", 0))
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            check_format(version, FORMAT, self.weights_file)
-            model.load_state_dict(tensors)
+            check_format(version, _WEIGHTS_FORMAT, self.weights_file)
+            load_state(model, tensors)
         except (OSError, RuntimeError, SafetensorError) as error:
             raise InputError(
                 f"cannot load {self.weights_file} ({describe(error)}). "
                 "Restore the file, or the model's code, as it was in training"
             ) from None
+        # Its metrics and its calibration rest on the reading that it was trained with.
+        if version == FORMAT and (traits := traits_of(model)).squashed:
+            set_traits(model, traits._replace(squashed=None))
+            notice(
+                f"the model of {self.path} ends in a {traits.squashed}, and was trained as if it "
+                "gave scores. Its probabilities are too even: train it again"
+            )

@@ -27,9 +27,10 @@ from fedpriv.files import read_bytes
 from fedpriv.learning import metrics
 from fedpriv.learning.features.transform import Transform, with_transform
 from fedpriv.learning.isolation import private_copy
-from fedpriv.learning.models import OBJECT, build_model, checked
+from fedpriv.learning.models import OBJECT, checked, create_model
 from fedpriv.learning.objectives import objective_for
 from fedpriv.learning.scoring import predict_scores
+from fedpriv.learning.trial import as_tokens
 from fedpriv.plan.data_defaults import divided
 from fedpriv.runs.description import MODEL_FILE, read_description
 from fedpriv.runs.fingerprint import warn_if_edited
@@ -91,7 +92,7 @@ class Predictor:
             return metrics.evaluate(self.model, self._schema, examples, objective)
         config = self._folder.as_begun(self._folder.read_config())
         _, federation = divided(with_transform(load_dataset(config), config), config)
-        if federation.schema != self._schema:
+        if self._schema not in (federation.schema, as_tokens(federation.schema)):
             raise InputError(
                 f"the data or its bounds have changed since the run in {self._folder.path}. "
                 "Restore them, or pass the rows to evaluate"
@@ -183,7 +184,7 @@ def load_predictor(run_dir: Path, model: nn.Module | None = None) -> Predictor:
     if plugins.is_reference(architecture.features or ""):
         _find_code(folder)
     module = _rebuilt(folder, architecture, schema) if model is None else private_copy(model)
-    module = checked(module, schema, trains=False)
+    module = checked(module, schema, adaptation=architecture.adaptation, trains=False)
     folder.read_weights(module)
     return Predictor(module, schema, matrix, folder, architecture.loss)
 
@@ -197,7 +198,7 @@ def _rebuilt(folder: RunFolder, architecture: ModelConfig, schema: Schema) -> nn
     if plugins.is_reference(architecture.name):
         _find_code(folder)
         warn_if_edited(folder, architecture.name)
-    return build_model(architecture.name, architecture.options, schema, trains=False)
+    return create_model(architecture.name, architecture.options, schema, 0)
 
 
 def _find_code(folder: RunFolder) -> None:

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from fedpriv.deploy.containers.node import build_app
 from fedpriv.deploy.owner.consent import change_policy
@@ -59,3 +60,31 @@ def test_a_node_reads_a_pretrained_model_from_its_own_folder(init, tiny_models, 
     shutil.rmtree(kept)
     with pytest.raises(InputError, match="needs the model"):
         build_app(node)
+
+
+def test_a_pretrained_model_is_tuned_from_each_partys_own_copy(init, serve, tiny_models, tmp_path):
+    source = shutil.copytree(tiny_models / "resnet", tmp_path / "base")
+    keys = {"model.name": str(source), "model.lora.targets": ["convolution"], "model.lora.rank": 1}
+    keys |= {"privacy.mechanism": "bisr", "data.clients": 60, "training.clients_per_round": 20}
+    deployment = init(keys | {"training.rounds": 2})
+    shutil.rmtree(source)
+    summary = serve(deployment)
+    stored = load_file(deployment.run / "model.safetensors")
+    assert summary["reports"] == 40 and all("lora" in n or "head" in n for n in stored)
+    assert summary["parameters"] == sum(value.size for value in stored.values())
+
+    change_policy(deployment.node("a"), {"models": ["linear"]})
+    with pytest.raises(InputError, match="does not list under `models`"):
+        build_app(deployment.node("a"))
+
+
+def test_a_study_starts_from_weights_that_only_the_server_has(init, serve, tmp_path):
+    start = {"1.weight": np.full((32, 64), 0.01, "f4"), "1.bias": np.full(32, 5, "f4")}
+    save_file(start, file := tmp_path / "public.safetensors")
+    keys = {"model.name": "mlp", "model.weights": str(file), "training.learning_rate": 1e-6}
+    with pytest.raises(AssertionError, match=r"error: .*only trained values reach the nodes"):
+        init(keys | {"model.train": ["3"]})
+    deployment = init(keys)
+    file.unlink()
+    assert any("builds on public" in text for text in serve(deployment)["privacy"]["caveats"])
+    assert np.allclose(load_file(deployment.run / "model.safetensors")["1.bias"], 5, atol=0.01)

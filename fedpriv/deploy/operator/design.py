@@ -2,6 +2,7 @@
 
 import math
 import re
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import tomli_w
 
 from fedpriv import plugins
-from fedpriv.config import BUILT_IN_DATA, Config, load_config
+from fedpriv.config import BUILT_IN_DATA, Config, is_pretrained, load_config
 from fedpriv.data import conversion, schemas
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import CLIENTS, Dataset, Examples
@@ -19,14 +20,17 @@ from fedpriv.data.sources import is_own, load_dataset
 from fedpriv.deploy import party_data
 from fedpriv.deploy.layout import PartyFolder, ServerFolder
 from fedpriv.deploy.rendering import render
-from fedpriv.deploy.server_task import make_task, read_task
+from fedpriv.deploy.server_task import deployed_model, make_task, read_task
 from fedpriv.deploy.study import Study, deployable
 from fedpriv.errors import InputError, notice
 from fedpriv.files import read_toml, write_atomically
+from fedpriv.learning import hub
+from fedpriv.learning.features.record import record_of
 from fedpriv.learning.features.transform import with_transform
 from fedpriv.plan.data_defaults import without_rows
 from fedpriv.plan.defaults import on_nodes
 from fedpriv.plan.frozen import Plan
+from fedpriv.runs.start import read_start, start_caveats, start_for, weights_file
 from fedpriv.server.preparation import prepare
 from fedpriv.server.session import Task, plan_task
 from fedpriv.trust import resolve_trust
@@ -61,9 +65,18 @@ class Design:
     def write_server(self, server: ServerFolder, study: Study) -> None:
         server.data.mkdir(parents=True)
         self.write_shared(server)
+        self._write_models(server)
         write_atomically(server.config, self.config.to_toml())
         party_data.write_held_out(server, self.task.test, self.task.calibration)
         study.write(server.study)
+
+    def _write_models(self, server: ServerFolder) -> None:
+        """The server's container sees no other files, and downloads nothing."""
+        settings, schema = self.config.model, self.task.schema
+        if is_pretrained(settings.name):
+            hub.find(settings.name, record_of(schema).sha256).copy_to(server.pretrained)
+        if settings.weights:
+            shutil.copyfile(weights_file(settings.weights), server.start)
 
     def write_shared(self, party: PartyFolder) -> None:
         """The schema, and the modules behind a custom model or compressor for owners to read."""
@@ -88,7 +101,7 @@ class Design:
         delta = guarantee.delta if guarantee else 0.0
         if delta and (plan.trust.nodes_choose or not config.data.clients):
             delta = config.privacy.delta or _LARGEST_DEFAULT_DELTA
-        options = {config.model.name: config.model.options}
+        options = {config.model.name: config.model.arguments}
         if plugins.is_reference(config.privacy.mechanism) and plan.trust.sends_reports:
             options[config.privacy.mechanism] = plan.privacy.figures()["options"]
         values = {
@@ -141,6 +154,9 @@ def design(config: Config, nodes: int) -> Design:
         simulated = config.replace({"data.clients": None}) if natural else config
         raw = load_dataset(simulated)
         task, clients = prepare(simulated, dataset=with_transform(raw, simulated))
+        if config.model.weights:
+            start = replace(read_start(config.model.weights), quiet=True)
+            deployed_model(config.model, task.schema, start)
         if not is_own(config.data):
             population, demo = task.clients, replace(clients, schema=raw.schema, examples=raw.train)
         else:
@@ -189,8 +205,9 @@ def _task_from_bounds(config: Config) -> Task:
     # The test records stand in the place of the training rows, which are the nodes'.
     held = with_transform(Dataset(schema, test, calibration=records), config)
     check_trainable(held.schema, config)
-    public = party_data.PublicSchema(held.schema)
-    return make_task(without_rows(config, schema), public, held.train, held.calibration)
+    start = start_for(config.model, held.schema)
+    public = party_data.PublicSchema(held.schema, start_caveats(config.model, start))
+    return make_task(without_rows(config, schema), public, held.train, held.calibration, start)
 
 
 def _explain_own_data(config: Config) -> None:

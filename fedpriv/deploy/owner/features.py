@@ -1,6 +1,5 @@
 """A node's features. The schema is the operator's, so the owner's policy decides what is loaded."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,10 +19,11 @@ def allowed_transform(node: NodeFolder, schema: Schema, policy: Policy) -> Trans
     if schema.transform is None:
         return None
     record = record_of(schema)
-    if record.name not in policy.features:
+    key = "models" if record.prepares_inputs else "features"
+    if record.name not in getattr(policy, key):
         raise InputError(
-            f"the study uses the features {record.name!r}, which {node.policy} does not list. To "
-            "agree, add them to `features`, or run `fedpriv deploy allow`"
+            f"the study uses {record.name!r}, which {node.policy} does not list under `{key}`. To "
+            "agree, add it there, or run `fedpriv deploy allow`"
         )
     if plugins.is_reference(record.name):
         plugins.add_folder(node.code)
@@ -50,11 +50,7 @@ def provide_model(node: NodeFolder, schema: Schema) -> None:
     """Copy a study's pretrained model, if it has one, to a node on the operator's host."""
     if schema.transform is None or (record := record_of(schema)).sha256 is None:
         return
-    folder = _home(node, record.name)
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    for file in hub.find(record.name, record.sha256).files:
-        shutil.copyfile(file, folder / file.name)
+    hub.find(record.name, record.sha256).copy_to(_home(node, record.name))
 
 
 def _home(node: NodeFolder, name: str) -> Path:

@@ -11,14 +11,14 @@ from fedpriv.data.sources import load_dataset
 from fedpriv.learning.features.transform import with_transform
 from fedpriv.learning.metrics import evaluate
 from fedpriv.learning.objectives import objective_for
-from fedpriv.runs.fingerprint import Fingerprint, checksum, of_code, of_examples
+from fedpriv.runs.fingerprint import Fingerprint, checksum, of_code, of_examples, of_start
 from fedpriv.runs.folder import RunFolder
 from fedpriv.server.preparation import prepare
 
 # These say how data is divided, or how a model is built, and play no part in reading.
 _NOT_READ = {
     "data": {"clients", "partition", "alpha", "examples_per_client", "validation", "nodes"},
-    "model": {"options"},
+    "model": {"options", "lora", "train", "weights"},
     "calibration": {"epsilon", "delta", "inner_size"},
     "seed": True,
     "training": True,
@@ -44,10 +44,10 @@ class Inputs:
         return self.datasets[key]
 
     def digests(self, config: Config) -> Fingerprint:
-        self.dataset(config)
+        schema = self.dataset(config).schema
         names = repr([value for value in config.dotted().values() if isinstance(value, str)])
         if names not in self._code_digests:
-            self._code_digests[names] = of_code(config)
+            self._code_digests[names] = of_code(config) | of_start(config, schema)
         return self._data_digests(data_key(config)) | self._code_digests[names]
 
     def reproduce(self, config: Config, folder: RunFolder) -> bool:

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv import plugins
-from fedpriv.config import SCATTERING, Config
+from fedpriv.config import SCATTERING, Config, is_pretrained
 from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError, unknown
 from fedpriv.learning import hub
-from fedpriv.learning.features.record import FUNCTION, PerExample, Record
+from fedpriv.learning.features.record import FUNCTION, PIXELS, TOKENS, PerExample, Record
 
 MAX_TOKENS = 128
 
@@ -19,6 +19,13 @@ MAX_TOKENS = 128
 def choose(config: Config, raw: Schema) -> Record | None:
     """The transform that a config asks for, if any."""
     name = config.model.features
+    if is_pretrained(config.model.name):
+        if name is not None:
+            raise InputError(
+                f"{config.model.name} takes raw text or images, and not model.features. Remove "
+                'that key, or set model.name to "linear"'
+            )
+        return _of_pretrained(config, config.model.name, TOKENS, PIXELS)
     if name is None:
         return None
     if name == SCATTERING:
@@ -27,11 +34,15 @@ def choose(config: Config, raw: Schema) -> Record | None:
         return Record(kind=FUNCTION, name=name)
     if not hub.is_hub_name(name):
         raise unknown("model.features", name, [SCATTERING, "publisher/model", "module:function"])
+    return _of_pretrained(config, name, "text-encoder", "image-encoder")
+
+
+def _of_pretrained(config: Config, name: str, for_text: str, for_images: str) -> Record:
     model = hub.find(name)
     if model.takes_images:
-        return Record(kind="image-encoder", name=name, sha256=model.sha256)
+        return Record(kind=for_images, name=name, sha256=model.sha256)
     tokens = config.model.max_tokens or MAX_TOKENS
-    return Record(kind="text-encoder", name=name, sha256=model.sha256, max_tokens=tokens)
+    return Record(kind=for_text, name=name, sha256=model.sha256, max_tokens=tokens)
 
 
 def _image_shape(name: str, raw: Schema) -> tuple[int, ...]:
@@ -73,16 +84,41 @@ def _scattering(record: Record, raw: Schema) -> PerExample:
     return features
 
 
-def _text_encoder(record: Record, raw: Schema) -> PerExample:
+def _tokenizer(record: Record, raw: Schema) -> tuple[hub.HubModel, Any, int]:
+    """The model, its tokenizer, and the most tokens of one text."""
     if not raw.text:
         raise InputError(
             f"{record.name} takes text, but the data holds numbers shaped {raw.input_shape}. Set "
             "data.text_column, give folders of text files, or choose another model"
         )
     source = hub.find(record.name, record.sha256)
-    tokenizer, model = source.tokenizer(), source.load()
+    tokenizer = source.tokenizer()
+    return source, tokenizer, min(record.max_tokens or MAX_TOKENS, tokenizer.model_max_length)
+
+
+def _tokens(record: Record, raw: Schema) -> PerExample:
+    from fedpriv.learning.padding import PADDING
+
+    _, tokenizer, limit = _tokenizer(record, raw)
+
+    def encode(text: str) -> NDArray[Any]:
+        tokens = tokenizer(str(text), truncation=True, max_length=limit)["input_ids"]
+        return np.array([*tokens, *[PADDING] * (limit - len(tokens))], np.int32)
+
+    return encode
+
+
+def _pixels(record: Record, raw: Schema) -> PerExample:
+    shape = _image_shape(record.name, raw)
+    preprocess = hub.find(record.name, record.sha256).image_preprocessor()
+    # Half precision tells all 256 levels of a byte apart.
+    return lambda image: preprocess(_as_pixels(image, shape)).astype(np.float16)
+
+
+def _text_encoder(record: Record, raw: Schema) -> PerExample:
+    source, tokenizer, limit = _tokenizer(record, raw)
+    model = source.load()
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
-    limit = min(record.max_tokens or MAX_TOKENS, tokenizer.model_max_length)
 
     def encode(text: str) -> NDArray[Any]:
         tokens = tokenizer(str(text), truncation=True, max_length=limit, return_tensors="pt")
@@ -101,11 +137,7 @@ def _image_encoder(record: Record, raw: Schema) -> PerExample:
 
     def encode(image: NDArray[Any]) -> NDArray[Any]:
         found = model(torch.from_numpy(preprocess(_as_pixels(image, shape)))[None])
-        if isinstance(found, torch.Tensor):
-            return _standardised(found[0])
-        # Not the pooler's output: a classifier's checkpoint often has no weights for it.
-        states = found.last_hidden_state[0]
-        return _standardised(states.mean((1, 2)) if states.ndim == 3 else states.mean(0))
+        return _standardised(hub.pooled_image(found)[0])
 
     return _without_gradients(encode)
 
@@ -143,4 +175,6 @@ KINDS: dict[str, Callable[[Record, Schema], PerExample]] = {
     "text-encoder": _text_encoder,
     "image-encoder": _image_encoder,
     FUNCTION: _function,
+    TOKENS: _tokens,
+    PIXELS: _pixels,
 }

@@ -12,6 +12,7 @@ from fedpriv.errors import InputError
 
 FORMAT = 1
 FUNCTION = "function"  # the kind of a user's module:function
+TOKENS, PIXELS = "tokens", "pixels"  # the kinds that prepare the inputs of a pretrained model
 
 # From one stored raw example to one input of the model. It never sees a second example, so no
 # padding, batch statistic or rounding can tie one person's input to another's.
@@ -26,6 +27,11 @@ class Record(BaseModel):
     name: str  # as the config gives it
     sha256: str | None = None  # of a pretrained model's files
     max_tokens: int | None = None
+
+    @property
+    def prepares_inputs(self) -> bool:
+        """Whether the pretrained model is itself trained, on what this transform gives."""
+        return self.kind in (TOKENS, PIXELS)
 
 
 def record_of(schema: Schema) -> Record:
