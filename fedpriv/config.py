@@ -66,7 +66,11 @@ class DataConfig(TableOptions):
     nodes: Count | None = None
     target: str | None = None
     client_column: str | None = None
-    task: Literal["classification", "regression"] | None = None
+    task: Literal["classification", "regression", "multi-label", "next-token"] | None = None
+    label_columns: Annotated[list[str], Field(min_length=2)] | None = None
+    vocabulary: (
+        Annotated[int, Field(ge=2, le=2**24)] | Annotated[str, Field(min_length=1)] | None
+    ) = None
     bounds: str | None = None
     reading: Literal[1, 2] | None = None
     text_column: Annotated[str, Field(min_length=1)] | None = None
@@ -309,7 +313,10 @@ _ALTERNATIVES = (
     ("privacy.epsilon", "privacy.epsilon_per_report", "privacy.noise_multiplier"),
     ("training.local_steps", "training.local_epochs"),
     ("calibration.records", "calibration.data"),
+    ("data.target", "data.label_columns"),
 )
+# For the tasks that the usual default cannot do.
+_TASK_MODELS: dict[str | None, str] = {"next-token": "lstm"}
 
 
 def _overridden(tables: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -393,6 +400,8 @@ def _validate(tables: dict[str, Any]) -> Config:
             raise _unknown_key(key) from None
         if key == "privacy.clip" and isinstance(first["input"], str):
             first["msg"] = 'must be a number, "adaptive" or "none"'
+        if key == "data.target" and isinstance(first["input"], list):
+            first["msg"] = "must name one column (several labels go in data.label_columns)"
         rule = "must be a table" if first["type"] == "model_type" else first["msg"]
         rule = rule.replace("Input should", "must").removeprefix("Value error, ")
         value = first["input"]
@@ -405,6 +414,8 @@ def _validate(tables: dict[str, Any]) -> Config:
     for group in _ALTERNATIVES:
         if len(both := [key for key in group if key in keys]) > 1:
             raise InputError(f"{both[0]} and {both[1]} are both set: keep one")
+    if "name" not in config.model.model_fields_set and config.data.task in _TASK_MODELS:
+        return config.replace({"model.name": _TASK_MODELS[config.data.task]})
     return config
 
 

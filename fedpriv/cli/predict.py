@@ -36,17 +36,17 @@ def command(
     from fedpriv.runs.predictor import load_predictor, predict_file
 
     predictor = load_predictor(run_dir)
-    rows, parts = predict_file(predictor, file, options, kept)
+    rows, parts, classes = predict_file(predictor, file, options, kept)
     kept = kept or [FILE] * of_files(rows)
     if as_json:
-        predictions.check_fits_json(rows, predictor.classes)
+        predictions.check_fits_json(rows, classes)
         held = list(parts)
         parts = iter(held)
-    text = predictions.as_csv(parts, rows, predictor.classes, kept)
+    text = predictions.as_csv(parts, rows, classes, kept)
     if out is not None:
         write_atomically(out, text)
         print(f"wrote {len(rows):,} predictions to {out}", file=sys.stderr)
     elif not as_json:
         sys.stdout.writelines(text)
     if as_json:
-        print_json(predictions.as_json(held, rows, predictor.classes, kept))
+        print_json(predictions.as_json(held, rows, classes, kept))

@@ -78,9 +78,10 @@ def round_reporter(show: Callable[[int, int, str], None]) -> Callable[[dict[str,
 
 
 def _quality(metrics: dict[str, Any]) -> list[Row]:
-    styles = {"accuracy": ".1%", "auc": ".3f", "rmse": ".4g", "loss": ".3f"}
-    known = [name for name in styles if metrics.get(name) is not None]
-    return [(name, format(metrics[name], styles[name])) for name in known]
+    from fedpriv.reports.measures import MEASURES
+
+    known = [name for name in MEASURES if metrics.get(name) is not None]
+    return [(name.replace("_", " "), format(metrics[name], MEASURES[name].form)) for name in known]
 
 
 def _privacy_rows(privacy: dict[str, Any]) -> list[Row]:

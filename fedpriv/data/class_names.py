@@ -5,14 +5,17 @@ so label 1 can mean the class "10"; and a test set that lacks a class numbers th
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
+from fedpriv.data.labels import Named
 from fedpriv.data.partitions import Indices
 from fedpriv.data.rows import USUAL_TARGETS, is_frame
 from fedpriv.data.tables.column import Column, cell_text, text_column
+from fedpriv.data.tables.table import Table
 
 
 def declared_classes(data: Any, target: str | None) -> tuple[str, ...]:
@@ -28,7 +31,8 @@ def _declaration(data: Any, target: str | None) -> tuple[Any, list[Any]]:
     features = getattr(data, "features", None)
     if isinstance(features, Mapping):
         name = target or next(filter(features.__contains__, USUAL_TARGETS), None)
-        return data, list(getattr(features.get(name), "names", ()))
+        feature = features.get(name)
+        return data, list(getattr(getattr(feature, "feature", feature), "names", ()))
     return data, list(getattr(data, "classes", ()))
 
 
@@ -45,6 +49,19 @@ def named_labels(
         codes[places] = np.array([own.get(text, 0) for text in texts], np.int64)[which[places]]
         names += meanings.values()
     return (text_column(names, codes) if len(names) > 1 else None), lists
+
+
+def with_named_lists(table: Table, data: Any, target: str) -> Table:
+    """Hugging Face's lists of class numbers, as lists of the names that their set declares."""
+    declaring, names = _declaration(data, target)
+    if not (names and hasattr(declaring, "features") and target in table.arrays):
+        return table
+    meanings = {str(place): name for place, name in enumerate(names)}
+    named = [
+        Named(meanings.get(cell_text(item)[0], "") for item in (() if cell is None else cell))
+        for cell in table.arrays[target]
+    ]
+    return replace(table, arrays={**table.arrays, target: named})
 
 
 def _parts(data: Any, rows: Indices, places: Indices) -> Iterator[tuple[Any, Indices]]:

@@ -79,7 +79,12 @@ class ClientData:
             places = np.where(flat >= 0, np.arange(flat.shape[1]), 0)
             flat = np.take_along_axis(flat, np.maximum.accumulate(places, axis=1), 1).clip(min=0)
         rows = self.partition.rows(clients, flat).reshape(positions.shape)
-        targets = self.examples.targets[rows]
-        counted = real & has_label(targets)
-        shares = (counted / np.maximum(counted.sum(axis=2, keepdims=True), 1)).astype(np.float32)
-        return Batch(self, rows, np.where(counted, targets, 0), shares, real.sum(axis=2), seeds)
+        targets = self.examples.targets[rows.ravel()]
+        counted = real.ravel() & has_label(targets)
+        # A window counts for as much as it has tokens, so a step's loss is a mean over those.
+        weights = counted * (targets >= 0).sum(axis=1) if self.schema.predicts_tokens else counted
+        weights = weights.reshape(rows.shape)
+        shares = (weights / np.maximum(weights.sum(axis=2, keepdims=True), 1)).astype(np.float32)
+        targets[~counted] = 0
+        targets = targets.reshape(*rows.shape, *targets.shape[1:])
+        return Batch(self, rows, targets, shares, real.sum(axis=2), seeds)

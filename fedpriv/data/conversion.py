@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.config import DataConfig, TableOptions
-from fedpriv.data import partitions
+from fedpriv.data import labels, partitions, sequences, windows
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.client_ids import client_ids
 from fedpriv.data.examples import CLIENTS, TARGETS, Examples, Schema, has_label
@@ -64,7 +64,8 @@ def read_owner(
     reading = replace(reading_for(schema, options, client_column), on_node=True)
     owned = convert(read_rows(path, reading), schema, client_column)
     assert owned.owners is not None
-    return ClientData(schema, owned.examples, partitions.natural(owned.owners)[0]), list(owned.ids)
+    data = ClientData(schema, owned.examples, partitions.natural(owned.owners)[0])
+    return windows.unfolded_clients(data), list(owned.ids)
 
 
 def read_held_out(path: Path, schema: Schema, data: DataConfig) -> Owned:
@@ -80,14 +81,12 @@ def convert_held_out(table: Table, schema: Schema, client_column: str | None = N
 def convert(table: Table, schema: Schema, client_column: str | None) -> Owned:
     """No cell's value is refused: a bad feature counts as missing, and a bad target as none."""
     client_column = client_column or table.client_column
-    if client_column is None and schema.columns is None and table.arrays and table.has(CLIENTS):
+    by_default = schema.columns is None and (table.arrays or schema.predicts_tokens)
+    if client_column is None and by_default and table.has(CLIENTS):
         client_column = CLIENTS
     if client_column is not None:
         require(table, client_column)
-    stored = None if schema.columns or schema.text else _arrays(table, schema)
-    if stored is None:
-        stored = convert_inputs(table, schema, skip=[client_column or CLIENTS])(slice(None))
-    examples = Examples(stored, _targets(table, schema, client_column))
+    examples = _examples(table, schema, client_column)
     if client_column is None:
         return Owned(examples, table.source, table.caveats)
     ids, owners = client_ids(table, client_column)
@@ -98,6 +97,15 @@ def convert(table: Table, schema: Schema, client_column: str | None) -> Owned:
         _report(table, ~named, client_column, "left out for having no client id")
         examples, owners = examples.take(named), owners[named]
     return Owned(examples, table.source, table.caveats, ids, owners)
+
+
+def _examples(table: Table, schema: Schema, client_column: str | None) -> Examples:
+    if schema.predicts_tokens:
+        return sequences.sequence_examples(table, schema)
+    stored = None if schema.columns or schema.text else _arrays(table, schema)
+    if stored is None:
+        stored = convert_inputs(table, schema, skip=[client_column or CLIENTS])(slice(None))
+    return Examples(stored, _targets(table, schema, client_column))
 
 
 def _report(table: Table, rows: Mask, name: str, fate: str) -> None:
@@ -114,11 +122,15 @@ def _target_name(table: Table, schema: Schema) -> str:
 
 
 def _targets(table: Table, schema: Schema, client_column: str | None) -> NDArray[Any]:
+    if schema.labels == "columns":
+        return labels.from_columns(table, schema.target_columns)
     name = _target_name(table, schema)
     require(table, name)
     if not schema.classes:
         return _quantities(table, schema, name, client_column)
     classes = [label_text(label) for label in schema.classes]
+    if schema.labels:
+        return labels.from_lists(table, name, classes)
     codes = category_codes(table, name, classes)
     if schema.columns is None and not any(map(is_number, classes)):
         numbered = category_codes(table, name, [str(code) for code in range(len(classes))])
@@ -183,7 +195,7 @@ def convert_inputs(table: Table, schema: Schema, skip: Sequence[str] = (CLIENTS,
 
 
 def _arrays(table: Table, schema: Schema) -> ExampleStore | None:
-    given = input_array(table)
+    given = input_array(labels.without_lists(table, _target_name(table, schema)))
     return None if given is None else _shaped(given, schema, table)
 
 
@@ -192,7 +204,7 @@ def _unbounded(names: Sequence[str]) -> dict[str, tuple[float, float]]:
 
 
 def _input_columns(table: Table, schema: Schema, skip: Sequence[str]) -> list[str]:
-    others = filter(table.has, (_target_name(table, schema), *skip))
+    others = filter(table.has, (_target_name(table, schema), *schema.target_columns, *skip))
     skipped = {table.position(name) for name in others}
     return [name for place, name in enumerate(table.names) if place not in skipped]
 

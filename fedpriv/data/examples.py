@@ -16,14 +16,15 @@ from fedpriv.errors import InputError
 # What an example's parts are called in a user's arrays, unless the config says otherwise.
 INPUTS, TARGETS, CLIENTS = "x", "y", "client"
 TEXT = "text"
-_NEWER = ("reading", "transform", "text")
+IGNORED = -1  # a target that carries no loss: padding, or a label that is not known
+_NEWER = ("reading", "transform", "text", "labels", "vocabulary")
 
 
 @dataclass(frozen=True)
 class Schema:
     """The shape of one input and the meaning of the targets. It holds JSON values only."""
 
-    task: Literal["classification", "regression"]
+    task: Literal["classification", "regression", "multi-label", "next-token"]
     input_shape: tuple[int, ...]
     classes: tuple[Any, ...] = ()
     integer_inputs: bool = False
@@ -42,6 +43,21 @@ class Schema:
     text: str | None = None  # the column that holds the inputs, if they are raw texts
     # With one, the fields above describe the model's inputs, and its `raw` the data's own.
     transform: dict[str, Any] | None = field(default=None, hash=False)
+    # Where a row may have several of the classes: the target lists them, or each has a column.
+    labels: Literal["listed", "columns"] | None = None
+    # The number of tokens, where the next one is predicted. It is 0 until a text is tokenized.
+    vocabulary: int | None = None
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.vocabulary is not None
+
+    @property
+    def target_columns(self) -> tuple[str, ...]:
+        """Those that a file must have, to be trained on."""
+        if self.labels == "columns":
+            return tuple(map(str, self.classes))
+        return () if self.predicts_tokens else (self.target,)
 
     @property
     def raw(self) -> "Schema":
@@ -65,7 +81,18 @@ class Schema:
 
     @property
     def outputs(self) -> int:
-        return len(self.classes) or 1
+        return self.vocabulary or len(self.classes) or 1
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """Of a model's scores for one example."""
+        return (*self.target_shape, self.outputs) if self.predicts_tokens else (self.outputs,)
+
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        if self.predicts_tokens:
+            return self.input_shape
+        return (self.outputs,) if self.labels else ()
 
     @property
     def curvature(self) -> float | None:
@@ -74,7 +101,7 @@ class Schema:
         Steps that are too long for it never settle.
         """
         if self.columns is None:
-            return None if self.classes else 1 + math.prod(self.input_shape)
+            return None if self.classes or self.predicts_tokens else 1 + math.prod(self.input_shape)
         squared_norm = 1 + len(self.columns["bounds"]) + len(self.columns["categories"])
         return squared_norm / 2 if self.classes else squared_norm
 
@@ -108,23 +135,26 @@ def has_label(targets: NDArray[Any]) -> NDArray[np.bool_]:
 
     Removing it could move other clients' rows, or change the number of clients.
     """
-    return np.asarray(np.isfinite(targets) if targets.dtype.kind == "f" else targets >= 0)
+    usable = np.isfinite(targets) if targets.dtype.kind == "f" else targets >= 0
+    return np.asarray(usable if usable.ndim == 1 else usable.any(axis=1))
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Stored inputs, with int64 class numbers or float32 regression targets."""
+    """Stored inputs, with class numbers, float32 quantities, or a row of labels or tokens each."""
 
     inputs: store.ExampleStore
     targets: NDArray[Any]
     clients: NDArray[Any] | None = None  # whose each held-out row is, where that is known
+    # Until rows of tokens are divided among clients, an input is (first window, count) in these.
+    windows: "Examples | None" = None
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def take(self, rows: NDArray[Any]) -> "Examples":
         clients = None if self.clients is None else self.clients[rows]
-        return Examples(store.take(self.inputs, rows), self.targets[rows], clients)
+        return Examples(store.take(self.inputs, rows), self.targets[rows], clients, self.windows)
 
     def labelled(self) -> "Examples":
         usable = has_label(self.targets)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedpriv.config import Config, DataConfig
-from fedpriv.data import partitions, store
+from fedpriv.data import partitions, store, windows
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Dataset, Examples, Schema
 from fedpriv.data.partitions import Indices, Listed, Partition
@@ -37,6 +37,15 @@ class Federation:
     @property
     def schema(self) -> Schema:
         return self.train.schema
+
+    def unfolded(self) -> "Federation":
+        """With each row of tokens as its windows, now that it is clear whose the row is."""
+        return replace(
+            self,
+            train=windows.unfolded_clients(self.train),
+            test=windows.unfolded(self.test),
+            validation=self.validation and windows.unfolded(self.validation),
+        )
 
     def fingerprint(self) -> int:
         """Changes when the training data does. It is private, like the data."""

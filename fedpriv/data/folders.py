@@ -66,6 +66,15 @@ def has_classes(folder: Path) -> bool:
         return False
 
 
+def has_texts(folder: Path) -> bool:
+    """Whether most of its files are texts: a note beside other files is no example."""
+    try:
+        names = [name.lower() for name in visible_files(folder)]
+    except OSError:
+        return False
+    return 2 * sum(name.endswith(TEXT_SUFFIXES) for name in names) > len(names)
+
+
 def table_parts(folder: Path) -> list[Path]:
     """A table's Parquet parts or, where it has none, the JSON files that LEAF writes."""
     visible = sorted(

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from fedpriv import plugins
 from fedpriv.config import DataConfig
-from fedpriv.data.class_names import declared_classes, named_labels
-from fedpriv.data.examples import CLIENTS, TARGETS
+from fedpriv.data.class_names import declared_classes, named_labels, with_named_lists
+from fedpriv.data.examples import CLIENTS, INPUTS, TARGETS, TEXT
 from fedpriv.data.items import ItemReader
 from fedpriv.data.loaders import choose, origins
 from fedpriv.data.partitions import Indices
@@ -45,7 +45,8 @@ def read_objects(
     function = plugins.load(data.dataset) if given is None else None
     source = "data" if function is None else data.dataset
     try:
-        parts = _parts(given if function is None else function(**(data.options or {})))
+        given = given if function is None else function(**(data.options or {}))
+        parts = {"train": given} if reading.sequences and _lists_items(given) else _parts(given)
         reader = _Reader(data.target, data.client_column or CLIENTS, reading)
         tables = {"train": reader.table(parts["train"], f"{source} (train)")}
         lists = set(reader.class_lists)
@@ -95,6 +96,18 @@ def _is_arrays(value: Any) -> bool:
         return False
     arrays = all(isinstance(a, np.ndarray | torch.Tensor) and a.ndim for a in value)
     return arrays and not any(map(is_frame, value)) and len({len(a) for a in value}) == 1
+
+
+def _has_fields(item: Any) -> bool:
+    """Whether it is (tokens, ...), and not a bare list of tokens."""
+    is_list = isinstance(item, tuple | list) and len(item) > 0
+    return is_list and (isinstance(item[0], str | list | tuple) or getattr(item[0], "ndim", 0) > 0)
+
+
+def _lists_items(given: Any) -> bool:
+    """A few pairs of tokens and targets would otherwise pass for (train, test)."""
+    first = given[0] if isinstance(given, list) and given else None
+    return isinstance(first, tuple) and _is_arrays(first) and first[0].ndim == 1
 
 
 def _is_set(value: Any) -> bool:
@@ -208,6 +221,8 @@ class _Reader:
         target = next(filter(table.has, filter(None, (self.target, *USUAL_TARGETS))), None)
         if target is None or self.reading.first_edition:
             return table
+        if self.reading.lists:
+            return with_named_lists(table, data, target)
         names, lists = named_labels(data, rows, table.column(target), target)
         self.class_lists |= lists
         return replace(table, class_names=names)
@@ -215,6 +230,8 @@ class _Reader:
     def _of_items(self, items: Any, source: str) -> Table:
         if all(isinstance(item, Mapping) for item in items):
             return as_table(items, self.reading, source)
+        if self.reading.sequences:
+            return self._of_sequences(items, source)
         if not all(isinstance(item, tuple | list) for item in items):
             raise TypeError("its items are neither tuples nor dicts")
         inputs, *others = map(list, zip(*items, strict=True))
@@ -224,8 +241,15 @@ class _Reader:
             return table_of_columns(source, columns, self.reading)
         return self._of_fields([stack(inputs, source), *others], source)
 
+    def _of_sequences(self, items: Any, source: str) -> Table:
+        """They may differ in length, and need no target."""
+        fields = zip(*(item if _has_fields(item) else (item,) for item in items), strict=True)
+        inputs = self.reading.text_column or (TEXT if isinstance(items[0], str) else INPUTS)
+        names = (inputs, self.target or TARGETS, self.client)
+        return table_of_columns(source, dict(zip(names, fields, strict=False)), self.reading)
+
     def _of_fields(self, fields: list[Any], source: str) -> Table:
-        if len(fields) not in (2, 3):
+        if len(fields) not in (1 if self.reading.sequences else 2, 2, 3):
             raise TypeError(f"its items have {len(fields)} fields")
         inputs = fields[0] if isinstance(fields[0], DiskArray) else as_array(fields[0], source)
         others = (f if isinstance(f, list) else as_array(f, source) for f in fields[1:])

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedpriv import plugins
 from fedpriv.config import IN_MEMORY, Config, DataConfig
-from fedpriv.data import schemas
+from fedpriv.data import labels, schemas
 from fedpriv.data.class_folders import of_files, read_classes
 from fedpriv.data.conversion import Owned, convert, convert_held_out, read_held_out
 from fedpriv.data.examples import CLIENTS, INPUTS, Dataset, Schema
@@ -64,7 +64,8 @@ def _read(
 ) -> tuple[dict[str, Table], tuple[str, ...]]:
     """The parts of the data, and the names of its classes if it declares them."""
     data = config.data
-    named = [name for name in (data.target, data.client_column, data.text_column) if name]
+    targets, tokens = data.label_columns or [data.target or ""], schemas.predicts_tokens(data)
+    named = [name for name in (*targets, data.client_column, data.text_column) if name]
     reading = Reading(
         data,
         data.reading or EDITION,
@@ -72,14 +73,20 @@ def _read(
         text_column=data.text_column,
         image_shape=image_shape(config) if data.image_size or data.grayscale else None,
         memory_mb=data.memory_mb,
+        lists=schemas.has_several_labels(data) or tokens,
+        sequences=tokens,
     )
+    if tokens:  # no column holds numbers whose bounds the rows would give
+        reading, bounds = replace(reading, numbers=frozenset()), None
+    elif data.vocabulary:
+        notice('data.vocabulary is ignored: only data.task = "next-token" uses it')
     reading = reading if bounds is None else bounds.declared_to(reading, *named)
     if data.dataset == IN_MEMORY or plugins.is_reference(data.dataset):
         from fedpriv.data.objects import read_objects
 
         return read_objects(given, data, reading)
     path = Path(data.dataset)
-    if has_classes(path):
+    if has_classes(path) and not tokens:
         return read_classes(path, config, reading)
     return read_parts(path, reading) if is_array_file(path) else {
         "train": read_rows(path, reading)
@@ -91,6 +98,8 @@ def _schema(
 ) -> tuple[Schema, bool]:
     """The schema, and whether any of it was read from the data."""
     data, table = config.data, parts["train"]
+    if schemas.predicts_tokens(data):
+        return schemas.token_schema(config, table), False
     if (text := table.reading.text_column) is not None:
         if name_key(text) in map(name_key, filter(None, [data.target, data.client_column])):
             raise InputError("data.text_column is also the target or the client's id: change one")
@@ -99,17 +108,19 @@ def _schema(
             config, table, np.empty(0, object), bounds, classes
         )
         return replace(schema, text=text), from_data
-    if (name := _array_of_inputs(data, table, bounds)) is not None:
-        inputs = input_array(table)
+    bare = labels.without_lists(table, schemas.array_target(data, table))
+    if (name := _array_of_inputs(data, bare, bounds)) is not None:
+        inputs = input_array(bare)
         assert inputs is not None
-        parts["train"] = replace(table, arrays={name: inputs})  # so that it is stacked only once
+        # So that it is stacked only once.
+        parts["train"] = replace(table, arrays={**table.arrays, name: inputs})
         schema, from_data = schemas.array_schema(config, table, inputs, bounds, classes)
-        unused = _other_columns(table, name, schema.target, data.client_column or CLIENTS)
+        unused = _other_columns(table, name, *schema.target_columns, data.client_column or CLIENTS)
         if unused and not of_files(table):
             notice(f"the model's input is {quoted(name)}, so {listed(unused)} went unused")
         return schema, from_data
     named = [
-        schemas.table_target(data, table),
+        *schemas.table_targets(data, table),
         *filter(None, [data.client_column or table.client_column]),
     ]
     for name in named:
@@ -133,7 +144,7 @@ def _array_of_inputs(data: DataConfig, table: Table, bounds: Bounds | None) -> s
     used = [
         name,
         INPUTS,
-        *([data.target] if data.target else USUAL_TARGETS),
+        *(data.label_columns or ([data.target] if data.target else USUAL_TARGETS)),
         data.client_column or CLIENTS,
     ]
     if bounds is not None:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedpriv.data.class_folders import client_remedy, of_files, read_files
+from fedpriv.data.documents import holds_documents, read_documents
 from fedpriv.data.examples import CLIENTS, INPUTS, TARGETS
 from fedpriv.data.folders import has_classes, splits, table_parts
 from fedpriv.data.pictures import channels_first, fitted, is_picture
@@ -41,6 +42,8 @@ def is_array_file(path: Path) -> bool:
 
 def read_rows(path: Path, reading: Reading) -> Table:
     """A table, the main part of an array file, or a folder of images or texts."""
+    if reading.sequences and holds_documents(path, reading):
+        return read_documents(path, reading)
     takes_files = reading.text_column or reading.image_shape
     if path.is_dir() and (has_classes(path) or (takes_files and not table_parts(path))):
         return read_files(splits(path)["train"] if reading.on_node else path, reading, path)
@@ -100,8 +103,14 @@ def array_table(
     }
     if CLIENTS in others and CLIENTS not in columns:  # never fall back to protecting single rows
         raise _no_array(source, CLIENTS, len(inputs))
+    for name, cells in others.items() if reading.lists else ():
+        if name not in columns and cells.ndim == 2 and len(cells) == len(inputs):
+            columns[name] = cells
     table = table_of_columns(source, columns or {INPUTS: np.arange(len(inputs))}, reading)
-    return replace(table, arrays={INPUTS: inputs[:][:, None] if inputs.ndim == 1 else inputs})
+    lists = dict(table.arrays) if reading.lists else {}
+    return replace(
+        table, arrays=lists | {INPUTS: inputs[:][:, None] if inputs.ndim == 1 else inputs}
+    )
 
 
 def _check_inputs(inputs: ExampleStore, source: str) -> ExampleStore:
@@ -201,7 +210,10 @@ def as_table(given: Any, reading: Reading, source: str = "the input") -> Table:
         return table_of_records(source, given, reading)
     if isinstance(given, Mapping):
         return table_of_columns(source, given, reading)
-    return array_table(as_array(given, source), {}, source, reading)
+    if reading.sequences and isinstance(given, list | tuple) and any(map(_holds_many, given)):
+        return table_of_columns(source, {INPUTS: given}, reading)
+    inputs = as_array(given, source)
+    return array_table(np.atleast_2d(inputs) if reading.sequences else inputs, {}, source, reading)
 
 
 def _raw_inputs(given: Any, reading: Reading) -> list[Any] | None:

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from fedpriv import plugins
 from fedpriv.config import Config, DataConfig, TableOptions
-from fedpriv.data.examples import INPUTS, TARGETS, Schema
+from fedpriv.data import labels, sequences
+from fedpriv.data.examples import INPUTS, TARGETS, TEXT, Schema
 from fedpriv.data.pictures import image_shape, shape_taken
 from fedpriv.data.rows import USUAL_TARGETS, require
 from fedpriv.data.store import ExampleStore
@@ -32,6 +33,23 @@ _SPREAD = 0.6
 _BYTES = (0.0, 255.0)
 
 
+def predicts_tokens(data: DataConfig) -> bool:
+    return data.task == "next-token"
+
+
+def has_several_labels(data: DataConfig) -> bool:
+    if data.label_columns and data.task not in (None, "multi-label"):
+        raise InputError('data.label_columns needs data.task = "multi-label": change one of them')
+    return data.task == "multi-label" or bool(data.label_columns)
+
+
+def needs_no_rows(data: DataConfig) -> bool:
+    """Whether the config, with its bounds file if it has one, says all that a schema holds."""
+    if predicts_tokens(data) or (data.label_columns and (data.text_column or data.image_size)):
+        return True
+    return data.bounds not in (None, FROM_DATA) and bool(data.target or data.label_columns)
+
+
 def declared_bounds(data: DataConfig) -> Bounds | None:
     return None if data.bounds in (None, FROM_DATA) else read_bounds(str(data.bounds))
 
@@ -51,6 +69,8 @@ def feature_bounds(schema: Schema) -> Bounds:
 
 
 def target_bounds(schema: Schema, name: str) -> Bounds:
+    if schema.labels == "columns":
+        return Bounds(categories=dict.fromkeys(schema.target_columns, ("0", "1")))
     if schema.classes:
         return Bounds(categories={name: tuple(map(label_text, schema.classes))})
     ends = (schema.target_shift - schema.target_scale, schema.target_shift + schema.target_scale)
@@ -70,6 +90,8 @@ def reading_for(
     reading = replace(
         reading, text_column=schema.text, image_shape=shape_taken(schema), memory_mb=memory_mb
     )
+    tokens = schema.predicts_tokens
+    reading = replace(reading, lists=tokens or bool(schema.labels), sequences=tokens)
     if predicting:
         hints = dict(stored["options"])
         encoding = hints.pop("encoding", None)
@@ -79,7 +101,9 @@ def reading_for(
         texts = () if schema.text is None else ((schema.text,),)
         if predicting:
             return replace(reading, expected=texts)
-        expected = ((schema.target, *USUAL_TARGETS), *texts, *((name,) for name in required))
+        usual = () if schema.labels == "columns" else USUAL_TARGETS
+        targets = ((name, *usual) for name in schema.target_columns)
+        expected = (*targets, *texts, *((name,) for name in required))
         return replace(reading, expected=expected, numbers=frozenset())
     bounds = feature_bounds(schema)
     if not predicting:
@@ -88,43 +112,80 @@ def reading_for(
     return replace(reading, numbers=None) if bounds.from_data else reading
 
 
-def table_target(data: DataConfig, table: Table | None = None) -> str:
+def table_targets(data: DataConfig, table: Table | None = None) -> list[str]:
+    if names := data.label_columns:
+        keys = [name_key(name) for name in (*names, data.client_column, data.text_column) if name]
+        if len(set(keys)) < len(keys):
+            raise InputError(
+                "data.label_columns names a column twice, or the clients' or the texts': remove it"
+            )
+        return names
     if data.target is None:
         choices = f": one of {listed(table.names)}" if table else ""
         raise InputError(f"data.target is not set. Name the column to predict{choices}")
     if name_key(data.target) == name_key(data.client_column or ""):
         raise InputError("data.target and data.client_column are the same column: change one")
-    return data.target
+    return [data.target]
 
 
-def declared_schema(config: Config, bounds: Bounds) -> Schema:
+def declared_schema(config: Config, bounds: Bounds | None) -> Schema:
     """It needs no rows, so a server can make it without seeing any."""
-    data = config.data
+    data, bounds = config.data, bounds or Bounds()
+    if predicts_tokens(data):
+        return token_schema(config)
     if not (data.text_column or data.image_size):
         return table_schema(data, bounds)
-    schema = _with_numbered_classes(_with_target(data, bounds, bounds.find(table_target(data))))
+    schema = _with_numbered_classes(_with_target(data, bounds, table_targets(data)[0]))
     if data.text_column:
         return replace(schema, text=data.text_column)
     return _scaled(replace(schema, input_shape=image_shape(config)), _BYTES)
 
 
+def token_schema(config: Config, table: Table | None = None) -> Schema:
+    """Nothing in it is read from the rows, apart from the one length that arrays may have."""
+    data, length = config.data, config.model.max_tokens
+    sequences.notice_unused_keys(config)
+    schema = Schema("next-token", (), reading=stored_reading(data), vocabulary=0)
+    text = sequences.text_name(config, table) if table else data.text_column
+    if isinstance(data.vocabulary, int):
+        if text is not None:
+            raise InputError(
+                "data.vocabulary is a number, which is for token ids, but the rows are texts. "
+                "Remove it to read them as bytes, or set it to the characters that they use"
+            )
+        if table is None and length is None:
+            raise InputError("model.max_tokens is not set. Give the length of a window")
+        if table is not None and data.target:
+            require(table, data.target)
+        shape = (length or (sequences.common_length(table) if table else 0),)
+        schema = replace(schema, vocabulary=data.vocabulary, target=data.target or TARGETS)
+        return replace(schema, input_shape=shape, integer_inputs=True)
+    if data.target:
+        raise InputError(
+            "a next-token task predicts the text itself. Remove data.target, and name the texts "
+            "in data.text_column"
+        )
+    if name_key(text or TEXT) == name_key(data.client_column or ""):
+        raise InputError("data.text_column is also the client's id: change one")
+    return replace(schema, text=text or TEXT)
+
+
 def table_schema(data: DataConfig, bounds: Bounds) -> Schema:
-    target = bounds.find(table_target(data))
-    features = bounds.without(target, *filter(None, [data.client_column]))
+    target, *others = table_targets(data)
+    schema = _with_target(data, bounds, target)
+    features = bounds.without(schema.target, *others, *filter(None, [data.client_column]))
     if not features.names:
         raise InputError(
             f"there is no column to predict {quoted(target)} from. Name some in the bounds file"
         )
     encoder = Encoder(features)
-    return replace(
-        _with_target(data, bounds, target), input_shape=(encoder.width,), columns=encoder.to_json()
-    )
+    return replace(schema, input_shape=(encoder.width,), columns=encoder.to_json())
 
 
 def table_bounds_from_data(data: DataConfig, table: Table) -> Bounds:
-    target = table_target(data, table)
-    skipped = [target, *filter(None, [data.client_column or table.client_column])]
-    own = _target_from_data(data, table, table.names[table.position(target)], _FEW_CLASSES)
+    targets = table_targets(data, table)
+    skipped = [*targets, *filter(None, [data.client_column or table.client_column])]
+    own = _target_from_data(data, table, table.names[table.position(targets[0])], _FEW_CLASSES)
     return bounds_from_data(table, skip=skipped).joined(own)
 
 
@@ -151,19 +212,21 @@ def array_schema(
 ) -> tuple[Schema, bool]:
     """The schema, and whether its targets' classes or range had to be read from the data."""
     data = config.data
-    target = data.target or next(filter(table.has, USUAL_TARGETS), TARGETS)
+    target = array_target(data, table)
     require(table, target)
-    if bounds is not None:
-        described, from_data = bounds, False
+    if bounds is not None or data.label_columns:
+        described, from_data = bounds or Bounds(), False
     elif classes and data.task != "regression":
         described, from_data = Bounds(categories={target: classes}), False
+    elif has_several_labels(data) and (width := labels.matrix_width(table, target)):
+        described, from_data = Bounds({target: (0, width - 1)}), False  # a shape, like the inputs'
     else:
         described, from_data = _target_from_data(data, table, target, _MOST_CLASSES), True
         notice(
             "the classes, or the target's range, were read from the data, which is outside the "
             f"privacy guarantee. Declare {quoted(target)} in a bounds file"
         )
-    schema = _with_numbered_classes(_with_target(data, described, described.find(target)))
+    schema = _with_numbered_classes(_with_target(data, described, target))
     schema = replace(schema, input_shape=inputs.shape[1:], target=target)
 
     ends = _BYTES if inputs.dtype == np.uint8 else None
@@ -173,6 +236,12 @@ def array_schema(
         return _scaled(schema, ends), from_data
     own_model = config.model.name == "object" or plugins.is_reference(config.model.name)
     return replace(schema, integer_inputs=own_model and inputs.dtype.kind in "iu"), from_data
+
+
+def array_target(data: DataConfig, table: Table) -> str:
+    if data.label_columns:
+        return table_targets(data)[0]
+    return data.target or next(filter(table.has, USUAL_TARGETS), TARGETS)
 
 
 def _with_numbered_classes(schema: Schema) -> Schema:
@@ -187,6 +256,9 @@ def _scaled(schema: Schema, ends: tuple[float, float]) -> Schema:
 
 
 def _target_from_data(data: DataConfig, table: Table, name: str, most_classes: int) -> Bounds:
+    if has_several_labels(data):
+        found = {} if data.label_columns else {name: labels.labels_from_data(table, name)}
+        return Bounds(categories=found)
     numeric = table.is_numeric(name)
     dates = {} if numeric or data.task == "classification" else dates_from_data(table, name)
     if data.task == "regression" and not (numeric or dates):
@@ -210,8 +282,11 @@ def _target_from_data(data: DataConfig, table: Table, name: str, most_classes: i
 
 def _with_target(data: DataConfig, bounds: Bounds, target: str) -> Schema:
     """A schema without its inputs. The task follows the table of the bounds that has the target."""
-    reading = stored_reading(data)
-    if target in bounds.ranges and data.task != "classification":
+    reading, several = stored_reading(data), has_several_labels(data)
+    if names := tuple(data.label_columns or ()):
+        return Schema("multi-label", (), names, target=target, reading=reading, labels="columns")
+    target = bounds.find(target)
+    if target in bounds.ranges and data.task != "classification" and not several:
         if reading and target in bounds.dates:
             reading["dates"] = {target: bounds.dates[target]}
         shift, scale = map(float, centre_and_radius(*bounds.ranges[target]))
@@ -228,6 +303,8 @@ def _with_target(data: DataConfig, bounds: Bounds, target: str) -> Schema:
             f"classification needs from 2 to {_MOST_CLASSES:,} classes, but the target "
             f"{quoted(target)} has {len(classes):,} ({listed(classes, 3)}). Check data.target"
         )
+    if several:
+        return Schema("multi-label", (), classes, target=target, reading=reading, labels="listed")
     return Schema("classification", (), classes, target=target, reading=reading)
 
 

@@ -8,10 +8,18 @@ from fedpriv import plugins
 from fedpriv.config import BUILT_IN_DATA, IN_MEMORY, Config, DataConfig, TableOptions
 from fedpriv.data import images
 from fedpriv.data.examples import Dataset
-from fedpriv.data.folders import has_classes, table_parts
+from fedpriv.data.folders import has_classes, has_texts, table_parts
 from fedpriv.errors import InputError, nearest, notice
 
-_OWN_DATA_KEYS = ("task", "bounds", "text_column", "image_size", "grayscale")
+_OWN_DATA_KEYS = (
+    "task",
+    "label_columns",
+    "vocabulary",
+    "bounds",
+    "text_column",
+    "image_size",
+    "grayscale",
+)
 _FILE_KEYS = ("target", "client_column", *TableOptions.model_fields)
 
 
@@ -54,7 +62,9 @@ def is_own(data: DataConfig) -> bool:
     if data.dataset in BUILT_IN_DATA:
         return False
     path = Path(data.dataset)
-    on_disk = has_classes(path) or bool(table_parts(path)) if path.is_dir() else path.exists()
+    on_disk = path.exists()
+    if path.is_dir():
+        on_disk = has_classes(path) or bool(table_parts(path)) or has_texts(path)
     return on_disk or data.dataset == IN_MEMORY or plugins.is_reference(data.dataset)
 
 

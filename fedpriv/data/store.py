@@ -123,6 +123,10 @@ class DiskRow:
     def of(cls, values: NDArray[Any], spool: Spool, redraw: Redraw | None = None) -> "DiskRow":
         return cls(spool, spool.append(values), values.shape, values.dtype, redraw)
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         raw = self.spool.read(np.array([self.offset]), math.prod(self.shape) * self.dtype.itemsize)
         return np.asarray(raw.view(self.dtype).reshape(self.shape), dtype)

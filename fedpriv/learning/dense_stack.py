@@ -47,7 +47,7 @@ def dense_step(
             if layer.bias is not None:
                 flow = flow + weights[names[id(layer.bias)]].unsqueeze(-2)
             seen.append((layer, before.detach(), flow.requires_grad_()))
-        losses = job.losses.objective.losses(flow.flatten(0, 1), step.targets.flatten())
+        losses = job.losses.objective.losses(flow.flatten(0, 1), step.targets.flatten(0, 1))
         by_client = (losses.view_as(step.shares) * step.shares).sum(1)
         slopes = torch.autograd.grad(by_client.sum(), [after for *_, after in seen])
     gradients = {}

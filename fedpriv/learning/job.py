@@ -43,13 +43,15 @@ class Trained(NamedTuple):
 class WithLoss(nn.Module):
     """A user's loss is kept apart between clients just as the model is, by being part of it."""
 
-    def __init__(self, model: nn.Module, objective: Objective) -> None:
+    def __init__(
+        self, model: nn.Module, objective: Objective, target_shape: tuple[int, ...]
+    ) -> None:
         super().__init__()
-        self.model, self.objective = model, objective
+        self.model, self.objective, self.target_shape = model, objective, target_shape
 
     def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
         if targets is None:
-            blank = np.zeros(len(inputs), self.objective.target_type)
+            blank = np.zeros((len(inputs), *self.target_shape), self.objective.target_type)
             targets = torch.from_numpy(blank).to(inputs.device)
         read = outputs_of if self.objective.own_loss else scores_of
         return self.objective.losses(read(self.model, inputs), targets)
@@ -76,7 +78,7 @@ class Job:
             # cuDNN has no backward pass in evaluation mode, which only turns their dropout off.
             if isinstance(layer, nn.RNNBase) and device != "cpu" and not layer.training:
                 layer.training, layer.dropout = True, 0.0
-        self.losses = WithLoss(self.model, objective)
+        self.losses = WithLoss(self.model, objective, schema.target_shape)
         self.weights = {f"model.{name}": value for name, value in trainable(self.model).items()}
         self.dim = sum(value.numel() for value in self.weights.values())
         self.snapshot = Snapshot(self.losses)
@@ -86,9 +88,10 @@ class Job:
 
     def steps(self, batch: Batch, examples: int | None = None) -> Iterator[Step]:
         """Each step in turn, with only its first `examples`, if that is given."""
-        targets = self.losses.objective.training_targets(batch.targets[..., :examples])
+        targets = self.losses.objective.training_targets(batch.targets[:, :, :examples])
+        targets = targets[..., : batch.length] if self.schema.predicts_tokens else targets
         labels = self.tensor(targets), self.tensor(batch.shares[..., :examples])
-        values = targets[:, 0].size * int(np.prod(self.schema.input_shape))
+        values = labels[1][:, 0].numel() * int(np.prod(self.schema.input_shape))
         count, at_once = max(1, int(batch.steps.max())), max(1, _FETCHED_VALUES // values)
         for first in range(0, count, at_once):
             inputs = batch.inputs(slice(first, min(count, first + at_once)), examples)
@@ -97,7 +100,7 @@ class Job:
 
     def blank_batch(self, clients: int, steps: int, examples: int) -> Batch:
         """Nobody's data, on which every choice of method is made."""
-        targets = np.zeros(1, self.losses.objective.target_type)
+        targets = np.zeros((1, *self.schema.target_shape), self.losses.objective.target_type)
         nobody = Examples(blank_inputs(self.schema, 1), targets)
         zeros = np.zeros((clients, steps, examples), np.int64)
         # Not standardised, so that the model sees the same inputs as in every other probe.

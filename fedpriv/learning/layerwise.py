@@ -57,7 +57,7 @@ def layerwise_updates(job: Job, layers: list[nn.Module], batch: Batch) -> Traine
             before, flow = flow, apply_layer(layer, flow)
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 seen.append((layer, before.detach(), flow))
-        losses = job.losses.objective.losses(flow, targets.reshape(-1))
+        losses = job.losses.objective.losses(flow, targets.flatten(0, 1))
         downhill = (losses * (-job.algorithm.gain * shares.reshape(-1))).sum()
     slopes = torch.autograd.grad(downhill, [after for *_, after in seen])
 

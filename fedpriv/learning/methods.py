@@ -96,7 +96,13 @@ def _single_gradients(job: Job, layers: list[nn.Module] | None, limits: Limits) 
         held = max(job.dim // 8, 16 * inputs)
     else:
         held = inputs if examples == 1 else max(inputs, job.dim // 8)
-    return max(1, min(_MOST_CLIENTS, limits.cached_values // held))
+    return max(1, min(_MOST_CLIENTS, limits.cached_values // max(held, _token_scores(job) // 16)))
+
+
+def _token_scores(job: Job) -> int:
+    """In one client's step. With a large vocabulary, they outweigh all else that it holds."""
+    schema = job.schema
+    return schema.predicts_tokens * job.algorithm.batch_size * math.prod(schema.output_shape)
 
 
 def _working_loop(job: Job) -> Looped:
@@ -151,5 +157,5 @@ def _batched(job: Job, limits: Limits) -> tuple[Batched, int] | None:
     method(job.blank_batch(2, min(2, algorithm.most_steps), algorithm.batch_size))
     inputs = algorithm.batch_size * math.prod(job.schema.input_shape)
     by_work = limits.group_work // (work + _COPY_COST * (method.copied + inputs))
-    by_memory = limits.group_values // (method.values + 4 * inputs)
+    by_memory = limits.group_values // (method.values + 4 * (inputs + _token_scores(job)))
     return method, max(1, min(_MOST_CLIENTS // _TURNS, by_work, by_memory))

@@ -23,7 +23,8 @@ def evaluate(
         return {"accuracy": None, "loss": None}
     objective = objective or objective_for(schema)
     rows = _by_row(model, schema, examples, objective)
-    metrics = {"accuracy": np.nan, "loss": float(rows["loss"].mean())}
+    loss = np.average(rows["loss"], weights=rows.get("weight"))
+    metrics = {"accuracy": np.nan, "loss": float(loss)}
     metrics |= objective.metrics(rows, schema)
     return {name: value if np.isfinite(value) else None for name, value in metrics.items()}
 
@@ -40,9 +41,13 @@ def spread_over_clients(model: nn.Module, schema: Schema, examples: Examples) ->
         return {}
     objective = objective_for(schema)
     rows = _by_row(model, schema, examples, objective)
-    means = {name: np.bincount(owners, values) / sizes for name, values in rows.items()}
+    means = {
+        name: np.bincount(owners, values) / sizes
+        for name, values in rows.items()
+        if values.ndim == 1
+    }
     name, values = objective.worst_first(means, schema)
-    if not np.isfinite(values).all():
+    if len(values) < 2 or not np.isfinite(values).all():
         return {}
     ranks = np.linspace(0, len(values) - 1, min(len(values), _MOST_SHOWN_CLIENTS))
     return {
@@ -69,6 +74,8 @@ def _by_row(
         found = {"loss": objective.losses(given, pair[1]), **objective.by_row(*pair)}
         for name, values in found.items():
             if name not in rows:
-                rows[name] = np.empty(len(examples), values.detach().numpy().dtype)
+                rows[name] = np.empty(
+                    (len(examples), *values.shape[1:]), values.detach().numpy().dtype
+                )
             rows[name][own] = values.detach().numpy()
     return rows

@@ -18,6 +18,7 @@ from fedpriv.learning.isolation import LibraryModel, borrowed_generators, seed_g
 from fedpriv.learning.layers import layer_stack
 from fedpriv.learning.pretrained import pretrained_model
 from fedpriv.learning.probes import mixes_rows, refuse_memory
+from fedpriv.learning.recurrent import lstm, refuse_foresight
 from fedpriv.learning.trial import first_call, note_traits
 
 # The name that a config gives to a model passed in as a Python object.
@@ -76,7 +77,7 @@ def vgg(input_shape: tuple[int, ...], outputs: int, width: int = 32) -> nn.Modul
 
 
 MODELS: dict[str, Callable[..., nn.Module]] = {
-    model.__name__: model for model in (linear, mlp, convnet, vgg)
+    model.__name__: model for model in (linear, mlp, convnet, vgg, lstm)
 }
 
 
@@ -101,6 +102,11 @@ def create_model(name: str, options: Mapping[str, Any], schema: Schema, seed: in
             return pretrained_model(name, schema)
     if name not in MODELS and not plugins.is_reference(name):
         raise unknown("model", name, [*MODELS, "publisher/model", "module:function"])
+    if name in MODELS and (MODELS[name] is lstm) != schema.predicts_tokens:
+        raise InputError(
+            f"the model {name!r} does not suit a {schema.task} task. Of the built-in models, "
+            '"lstm" is for data.task = "next-token", and the rest are for the other tasks'
+        )
     factory = MODELS[name] if name in MODELS else plugins.load(name)
     offered = {"input_shape": schema.input_shape, "outputs": schema.outputs}
     try:
@@ -155,6 +161,8 @@ def checked(
     check_batch_norms(model, pretrained=isinstance(model, LibraryModel))
     if layer_stack(model, len(schema.input_shape)) is None:
         refuse_memory(model, schema)
+        if schema.predicts_tokens:
+            refuse_foresight(model, schema)
         if mixes_rows(model, schema):
             notice(
                 "the model's output for a row depends on the other rows of its batch. Rows of "

@@ -38,10 +38,13 @@ class Objective(ABC):
 
     def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         """One loss an example."""
+        return self._each(outputs, targets)
+
+    def _each(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         if self.own_loss is None:
             return self._usual_losses(outputs, targets)
         losses = self.own_loss(self._for_own_loss(outputs).float(), targets)
-        if getattr(losses, "shape", None) != targets.shape[:1]:
+        if getattr(losses, "shape", None) not in (targets.shape[:1], targets.shape):
             raise InputError(
                 "model.loss must return a tensor with one loss an example. Take no mean or sum "
                 'over the batch, and give torch\'s losses reduction="none"'
@@ -59,7 +62,10 @@ class Objective(ABC):
 
     @abstractmethod
     def by_row(self, outputs: "Tensor", targets: "Tensor") -> dict[str, "Tensor"]:
-        """The few numbers a row that the metrics need, so that outputs need not be kept."""
+        """The few numbers a row that the metrics need, so that outputs need not be kept.
+
+        A row's loss counts for its `weight`, if that is among them.
+        """
 
     @abstractmethod
     def metrics(self, rows: Rows, schema: Schema) -> dict[str, float]:
@@ -76,7 +82,7 @@ class Classification(Objective):
     target_type, gives_probabilities, table_distance = np.int64, True, 2.0
 
     def _usual_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
-        return -outputs.log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+        return _cross_entropy(outputs, targets)
 
     def by_row(self, outputs: "Tensor", targets: "Tensor") -> dict[str, "Tensor"]:
         rows = {"correct": outputs.argmax(-1) == targets}
@@ -118,9 +124,85 @@ class Regression(Objective):
         return "rmse", np.sqrt(np.sort(means["square"])[::-1]) * schema.target_scale
 
 
+class MultiLabel(Objective):
+    """Binary cross-entropy, summed over the labels that are known.
+
+    It reports `f1` over all pairs of a row and a label, `macro_f1`, and as `accuracy` the share of
+    rows with every label right.
+    """
+
+    target_type, gives_probabilities, table_distance = np.int8, False, 2.0
+
+    def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        known = targets >= 0
+        losses = self._each(outputs.where(known, 0), targets.clamp(min=0).float())
+        return losses if losses.dim() == 1 else losses.where(known, 0).sum(-1)
+
+    def _usual_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        from torch.nn.functional import softplus
+
+        return softplus(outputs * (1 - 2 * targets))
+
+    def by_row(self, outputs: "Tensor", targets: "Tensor") -> dict[str, "Tensor"]:
+        said = outputs > 0
+        hits, errors = said & (targets == 1), (said != (targets == 1)) & (targets >= 0)
+        counts = {"hits": hits.sum(-1), "errors": errors.sum(-1)}
+        return counts | {"label_hits": hits, "label_errors": errors}
+
+    def metrics(self, rows: Rows, schema: Schema) -> dict[str, float]:
+        whole = _f1(rows["hits"].sum(keepdims=True), rows["errors"].sum(keepdims=True))
+        by_label = _f1(rows["label_hits"].sum(axis=0), rows["label_errors"].sum(axis=0))
+        return {
+            "accuracy": float((rows["errors"] == 0).mean()),
+            "f1": float(whole[0]) if len(whole) else np.nan,
+            "macro_f1": float(by_label.mean()) if len(by_label) else np.nan,
+        }
+
+    def worst_first(self, means: Rows, schema: Schema) -> tuple[str, NDArray[np.float64]]:
+        return "f1", np.sort(_f1(means["hits"], means["errors"]))
+
+
+class NextToken(Objective):
+    """Cross-entropy, as a mean over the positions whose target is a token and no padding.
+
+    It reports `perplexity` and `accuracy`, with every token counting alike.
+    """
+
+    target_type, gives_probabilities, table_distance = np.int64, False, 2.0
+
+    def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        """A user's loss gets each position as an example of its own."""
+        losses = self._each(outputs.flatten(0, 1), targets.flatten().clamp(min=0).long())
+        real = targets >= 0
+        return losses.view_as(targets).where(real, 0).sum(-1) / real.sum(-1).clamp(min=1)
+
+    def _usual_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        return _cross_entropy(outputs, targets)
+
+    def by_row(self, outputs: "Tensor", targets: "Tensor") -> dict[str, "Tensor"]:
+        real = targets >= 0
+        return {
+            "weight": real.sum(-1),
+            "correct": (outputs.argmax(-1) == targets).sum(-1),
+            "nats": _cross_entropy(outputs, targets.clamp(min=0).long()).where(real, 0).sum(-1),
+        }
+
+    def metrics(self, rows: Rows, schema: Schema) -> dict[str, float]:
+        tokens = rows["weight"].sum()
+        return {
+            "accuracy": float(rows["correct"].sum() / tokens),
+            "perplexity": float(_perplexity(rows["nats"].sum(), tokens)),
+        }
+
+    def worst_first(self, means: Rows, schema: Schema) -> tuple[str, NDArray[np.float64]]:
+        return "perplexity", np.sort(_perplexity(means["nats"], means["weight"]))[::-1]
+
+
 _OBJECTIVES: dict[str, Callable[[Loss | None], Objective]] = {
     "classification": Classification,
     "regression": Regression,
+    "multi-label": MultiLabel,
+    "next-token": NextToken,
 }
 
 
@@ -141,6 +223,21 @@ def _own_loss(reference: str) -> Loss:
     )
     loss: Loss = partial(function, reduction="none") if takes_reduction else function
     return loss
+
+
+def _cross_entropy(outputs: "Tensor", targets: "Tensor") -> "Tensor":
+    return -outputs.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
+
+
+def _perplexity(nats: NDArray[Any], tokens: NDArray[Any]) -> NDArray[np.float64]:
+    with np.errstate(over="ignore"):
+        return np.asarray(np.exp(nats / tokens))
+
+
+def _f1(hits: NDArray[Any], errors: NDArray[Any]) -> NDArray[np.float64]:
+    """Where it is defined: a label must be present, or be predicted."""
+    defined = hits + errors > 0
+    return np.asarray(2 * hits[defined] / (2 * hits + errors)[defined])
 
 
 def _auc(scores: NDArray[Any], positive: NDArray[np.bool_]) -> float:

@@ -30,6 +30,18 @@ def predict_scores(model: nn.Module, schema: Schema, stored: ExampleStore) -> Te
         return _joined(score, schema, stored)
 
 
+def scores_at(
+    model: nn.Module, schema: Schema, windows: ExampleStore, places: NDArray[np.int64]
+) -> Tensor:
+    """The scores at one place of each window. Those at the others are never kept."""
+    found, start = torch.empty(len(windows), schema.outputs), 0
+    with _scorer(model, schema) as score:
+        for scores in _chunks(score, schema, windows):
+            own = slice(start, start := start + len(scores))
+            found[own] = scores[torch.arange(len(scores)), torch.from_numpy(places[own])]
+    return found
+
+
 def quick_scores(model: nn.Module, schema: Schema, stored: ExampleStore) -> Iterator[Tensor]:
     """The same in chunks, for test metrics. Those are outside the guarantee, so trust a trial."""
     with _scorer(model, schema, trusting=True) as score:
@@ -53,14 +65,15 @@ def probabilities(model: nn.Module, schema: Schema, stored: ExampleStore) -> NDA
 
 
 def _chunks(score: Scorer, schema: Schema, stored: ExampleStore) -> Iterator[Tensor]:
-    step = max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // math.prod(schema.input_shape)))
+    size = max(math.prod(schema.input_shape), math.prod(schema.output_shape))
+    step = max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // size))
     for start in range(0, len(stored), step):
         inputs = torch.from_numpy(schema.prepare(stored[start : start + step]))
-        yield score(inputs).reshape(-1, schema.outputs)
+        yield score(inputs).reshape(-1, *schema.output_shape)
 
 
 def _joined(score: Scorer, schema: Schema, stored: ExampleStore) -> Tensor:
-    return torch.cat([torch.empty(0, schema.outputs), *_chunks(score, schema, stored)])
+    return torch.cat([torch.empty(0, *schema.output_shape), *_chunks(score, schema, stored)])
 
 
 def _works(score: Scorer, rows: Tensor) -> bool:
@@ -106,7 +119,7 @@ def _own_code_scorer(model: nn.Module, schema: Schema, trusting: bool) -> Scorer
     copies = 1 if _works(forgetting(together), blank[:1]) else 2
 
     def alone(row: Tensor) -> Tensor:
-        return together(torch.stack([row] * copies)).reshape(copies, schema.outputs)[0]
+        return together(torch.stack([row] * copies)).reshape(copies, *schema.output_shape)[0]
 
     vectorised = forgetting(torch.vmap(alone))
     if _works(vectorised, blank):

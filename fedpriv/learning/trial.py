@@ -70,11 +70,11 @@ def _place_of_scores(output: Any, schema: Schema) -> tuple[int | str, ...]:
             "or mapping that holds one"
         )
     for place, tensor in found:
-        if tensor.shape == (2, schema.outputs) or (tensor.shape, schema.outputs) == ((2,), 1):
+        if tensor.shape == (2, *schema.output_shape) or (tensor.shape, schema.outputs) == ((2,), 1):
             return place
     raise InputError(
         f"the model gives outputs shaped {tuple(found[0][1].shape[1:])} for one example, but the "
-        f"task needs ({schema.outputs},). Resize its last layer"
+        f"task needs {schema.output_shape}. Resize its last layer"
     )
 
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from fedpriv.config import BUILT_IN_DATA, Config, DataConfig
+from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Dataset, Schema
 from fedpriv.data.federation import Federation, check_trainable, federate
-from fedpriv.data.partitions import Partition
 from fedpriv.errors import InputError, notice
 
 _TEST_FRACTION = 0.2
 _DIRICHLET_ALPHA = 0.5
 _LARGEST_BATCH = 32
-# A constant, since under `natural` the clients' sizes are private.
+# A constant, since under `natural` the clients' sizes are private, as a text's length always is.
 _NATURAL_BATCH = 16
 
 
@@ -23,9 +23,9 @@ def divided(dataset: Dataset, config: Config) -> tuple[Config, Federation]:
     check_trainable(dataset.schema, config)
     config = config.replace(_division_defaults(dataset, config.data))
     federation = federate(dataset, config)
-    batch = config.training.batch_size or _batch_size(config.data, federation.train.partition)
+    batch = config.training.batch_size or _batch_size(config.data, federation.train)
     filled = {"data.clients": federation.invented, "training.batch_size": batch}
-    return config.replace(filled), federation
+    return config.replace(filled), federation.unfolded()
 
 
 def without_rows(config: Config, schema: Schema) -> Config:
@@ -57,8 +57,11 @@ def _division_defaults(dataset: Dataset, data: DataConfig) -> dict[str, Any]:
         raise InputError(
             'data.partition = "natural" needs data with client ids: set data.client_column'
         )
-    if partition == "dirichlet" and not dataset.schema.classes:
-        raise InputError('data.partition = "dirichlet" needs classes: use "iid" for regression')
+    if partition == "dirichlet" and (dataset.schema.labels or not dataset.schema.classes):
+        raise InputError(
+            'data.partition = "dirichlet" needs classes, one a row: use "iid" for '
+            + dataset.schema.task
+        )
     if partition == "resample" and data.clients is None:
         raise InputError('data.partition = "resample" needs the population: set data.clients')
     unused = {"alpha": partition != "dirichlet"}
@@ -78,8 +81,9 @@ def _division_defaults(dataset: Dataset, data: DataConfig) -> dict[str, Any]:
     return filled
 
 
-def _batch_size(data: DataConfig, partition: Partition) -> int:
-    if data.partition == "natural":
+def _batch_size(data: DataConfig, clients: ClientData) -> int:
+    schema, partition = clients.schema, clients.partition
+    if data.partition == "natural" or (schema.predicts_tokens and schema.raw.text):
         return _NATURAL_BATCH
     largest = partition.sizes(np.array([partition.clients - 1]))
     return min(int(largest[0]), _LARGEST_BATCH)

@@ -9,6 +9,7 @@ from typing import Any
 
 from fedpriv.errors import InputError, describe
 from fedpriv.files import decode_text, read_bytes
+from fedpriv.reports.measures import MEASURES
 from fedpriv.reports.page import render
 from fedpriv.reports.plain_words import DIFFERENT_TRUST, budget_text, explain, mixes_trust
 from fedpriv.reports.plots import Axis, Plot, Series, save_figure
@@ -18,8 +19,10 @@ from fedpriv.runs.probability_map import read_calibration
 
 REPORT_FILE = "report.html"
 
-_METRICS = {"accuracy": "Accuracy", "auc": "AUC", "rmse": "RMSE", "loss": "Loss"}
-_PLOTTED = {"accuracy": "Test accuracy", "rmse": "Test RMSE", "loss": "Test loss"}
+_PLOTTED = {
+    name: f"Test {MEASURES[name].label}"
+    for name in ("perplexity", "f1", "accuracy", "rmse", "loss")
+}
 _TUNED_BY = {
     "train_loss": (Axis("Training loss"), "The clients' mean loss along their steps."),
     "median_norm": (Axis("Median norm", log=True), "The median norm of an update before clipping."),
@@ -113,9 +116,11 @@ def _byte_unit(most: float) -> tuple[str, float]:
 
 def _figures(run: _Run) -> dict[str, object]:
     summary, privacy = run.summary, run.privacy
-    quality = {label: summary.get(name) for name, label in _METRICS.items()}
-    if quality["Accuracy"] is not None:
-        quality["Accuracy"] = f"{summary['accuracy']:.1%}"
+    quality = {}
+    for name, measure in MEASURES.items():
+        value = summary.get(name)
+        as_text = measure.percent and value is not None
+        quality[measure.title] = format(value, measure.form) if as_text else value
     unit, size = _byte_unit(summary["uplink_bytes"])
     return {
         **quality,
@@ -151,7 +156,7 @@ def _spread(found: dict[str, Any] | None) -> dict[str, str | None]:
     names = {"Deviation over test clients": "deviation", "Worst tenth of them": "worst_tenth"}
     if found is None:
         return dict.fromkeys(names)
-    form = ".1%" if found["metric"] == "accuracy" else ".4g"
+    form = MEASURES[found["metric"]].form
     return {label: format(found[name], form) for label, name in names.items()}
 
 
@@ -183,7 +188,7 @@ def _curves(runs: list[_Run]) -> dict[str, Plot]:
         if len({x for one in drawn for x in one.x}) > (key == "epsilon"):
             dots = any(one.style == "points" for one in drawn)
             why = " A dot is the end of a run in which that never changed." * dots
-            y = Axis(label, percent=metric == "accuracy")
+            y = Axis(label, percent=MEASURES[metric].percent)
             plots[f"{metric}-by-{key}"] = Plot(drawn, axis, y, caption=f"{label} {words}.{why}")
     return plots | _by_client(runs) | _tuning(runs)
 
@@ -199,7 +204,7 @@ def _by_client(runs: list[_Run]) -> dict[str, Plot]:
         f"{metric}-by-client": Plot(
             drawn,
             Axis("Test clients, from worst to best", percent=True),
-            Axis(_PLOTTED[metric], percent=metric == "accuracy"),
+            Axis(_PLOTTED[metric], percent=MEASURES[metric].percent),
             caption=f"{_PLOTTED[metric]} for each test client.",
         )
         for metric, drawn in series.items()

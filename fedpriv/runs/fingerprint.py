@@ -95,10 +95,15 @@ def warn_if_edited(folder: RunFolder, reference: str) -> None:
 
 def of_examples(**parts: Examples | None) -> Fingerprint:
     return {
-        f"the {name} data": checksum(chain(chunks(examples.inputs), [examples.targets]))
+        f"the {name} data": checksum(_arrays(examples))
         for name, examples in parts.items()
         if examples is not None
     }
+
+
+def _arrays(examples: Examples) -> Iterable[Any]:
+    windows = () if examples.windows is None else _arrays(examples.windows)
+    return chain(chunks(examples.inputs), [examples.targets], windows)
 
 
 def of_frozen_weights(model: "nn.Module") -> Fingerprint:

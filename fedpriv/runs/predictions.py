@@ -1,5 +1,6 @@
 """A file's predictions as CSV or JSON. CSV is written a few rows at a time."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -27,7 +28,10 @@ class Part:
     values: NDArray[Any]
     probabilities: NDArray[np.float64] | None = None
 
-    def plain_values(self) -> list[Any]:
+    def plain_values(self, classes: Sequence[Any]) -> list[Any]:
+        """With several labels, a list of them for each row."""
+        if self.values.ndim == 2:
+            return [list(itertools.compress(classes, row)) for row in self.values.tolist()]
         values = self.values.astype(str) if self.values.dtype.kind == "M" else self.values
         return list(values.tolist())
 
@@ -43,7 +47,10 @@ def check_fits_json(table: Table, classes: Sequence[Any]) -> None:
 def as_json(
     parts: Sequence[Part], table: Table, classes: Sequence[Any], keep: Sequence[str]
 ) -> dict[str, Any]:
-    result = {"rows": len(table), "predictions": [v for p in parts for v in p.plain_values()]}
+    result = {
+        "rows": len(table),
+        "predictions": [v for p in parts for v in p.plain_values(classes)],
+    }
     if classes:
         found = [part.probabilities for part in parts if part.probabilities is not None]
         result |= {"classes": list(classes), "probabilities": np.concatenate(found).tolist()}
@@ -58,8 +65,11 @@ def as_csv(
     header = csv_text([*keep, "prediction", *(f"probability_{label}" for label in classes)], ())
     for part in parts:
         kept = [table.column(name).cells(part.rows) for name in keep]
-        lines = _lines(list(zip(*kept, part.plain_values(), strict=True)))
-        if part.probabilities is None:
+        values = part.plain_values(classes)
+        if part.values.ndim == 2:
+            values = ["|".join(map(str, labels)) for labels in values]
+        lines = _lines(list(zip(*kept, values, strict=True)))
+        if part.probabilities is None or not classes:
             yield header + "".join(f"{line}\n" for line in lines)
         else:
             pairs = zip(lines, _joined(part.probabilities), strict=True)

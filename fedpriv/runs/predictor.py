@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fedpriv import plugins
 from fedpriv.config import ModelConfig, TableOptions
+from fedpriv.data import sequences, windows
 from fedpriv.data.conversion import convert_held_out, convert_inputs
 from fedpriv.data.examples import CLIENTS, Schema
 from fedpriv.data.objects import is_data_set, read_data_set
@@ -25,11 +26,11 @@ from fedpriv.data.tables.table import Table
 from fedpriv.errors import InputError, describe, notice
 from fedpriv.files import read_bytes
 from fedpriv.learning import metrics
-from fedpriv.learning.features.transform import Transform, with_transform
+from fedpriv.learning.features.transform import Tokenized, Transform, with_transform
 from fedpriv.learning.isolation import private_copy
 from fedpriv.learning.models import OBJECT, checked, create_model
 from fedpriv.learning.objectives import objective_for
-from fedpriv.learning.scoring import predict_scores
+from fedpriv.learning.scoring import predict_scores, scores_at
 from fedpriv.learning.trial import as_tokens
 from fedpriv.plan.data_defaults import divided
 from fedpriv.runs.description import MODEL_FILE, read_description
@@ -61,10 +62,21 @@ class Predictor:
     @property
     def classes(self) -> tuple[Any, ...]:
         """The labels of `predict_proba`'s columns. Empty for regression."""
-        return self._schema.classes
+        return self._tokens if self._schema.predicts_tokens else self._schema.classes
+
+    @functools.cached_property
+    def _tokens(self) -> tuple[Any, ...]:
+        ids = range(self._schema.outputs)
+        transform = self._transform
+        return tuple(
+            map(transform.tokenizer.decode, ids) if isinstance(transform, Tokenized) else ids
+        )
 
     def predict(self, rows: Any, *, calibrated: bool = True) -> NDArray[Any]:
-        """Each row's most probable class or, for regression, its value."""
+        """Each row's most probable class or next token; for regression, its value.
+
+        With several labels, a row of booleans: one for each of `classes`.
+        """
         return np.concatenate([part.values for part in self._parts(self._read(rows), calibrated)])
 
     def predict_proba(self, rows: Any, *, calibrated: bool = True) -> NDArray[np.float64]:
@@ -87,9 +99,11 @@ class Predictor:
         objective = objective_for(self._schema, self._loss)
         if rows is not None:
             examples = convert_held_out(self._read(rows), self._schema.raw).held_out()
-            if self._schema.transform:
-                examples = replace(examples, inputs=self._model_inputs(examples.inputs[:]))
-            return metrics.evaluate(self.model, self._schema, examples, objective)
+            if isinstance(self._transform, Tokenized):
+                examples = self._transform.cached(examples)
+            elif self._transform:
+                examples = replace(examples, inputs=self._transform(examples.inputs[:]))
+            return metrics.evaluate(self.model, self._schema, windows.unfolded(examples), objective)
         config = self._folder.as_begun(self._folder.read_config())
         _, federation = divided(with_transform(load_dataset(config), config), config)
         if self._schema not in (federation.schema, as_tokens(federation.schema)):
@@ -100,8 +114,8 @@ class Predictor:
         return metrics.evaluate(self.model, self._schema, federation.test, objective)
 
     @functools.cached_property
-    def _model_inputs(self) -> Callable[[NDArray[Any]], NDArray[Any]]:
-        return Transform.of(self._schema) if self._schema.transform else np.asarray
+    def _transform(self) -> Transform | None:
+        return Transform.of(self._schema) if self._schema.transform else None
 
     def _read(self, rows: Any, options: TableOptions | None = None) -> Table:
         reading = reading_for(self._schema.raw, options or TableOptions(), predicting=True)
@@ -126,13 +140,15 @@ class Predictor:
     def _parts(self, table: Table, calibrated: bool, keep: Sequence[str] = ()) -> Iterator[Part]:
         """Cells are read as in training: one that is not understood counts as missing."""
         schema, labels = self._schema, np.array(self.classes)
-        inputs = convert_inputs(table, schema.raw, skip=[CLIENTS, *keep])
+        score = self._scorer(table, keep)
         sizes = (math.prod(each.input_shape) for each in (schema, schema.raw))
         step = max(1, _VALUES_AT_ONCE // max(schema.outputs, *sizes))
         for start in range(0, len(table), step):
             rows = slice(start, start + step)
-            scores = self._scores(self._model_inputs(inputs(rows)), table, start)
-            if self.classes:
+            scores = _finite(score(rows), table, start)
+            if schema.labels:
+                yield Part(rows, scores.numpy() > 0, scores.sigmoid().numpy())
+            elif self.classes:
                 found = scores.softmax(-1).numpy()
                 if calibrated and self._calibration is not None:
                     found = apply_map(self._calibration, found)
@@ -142,29 +158,50 @@ class Predictor:
                 is_date = target_bounds(schema, schema.target).dates
                 yield Part(rows, from_days(values) if is_date else values)
 
-    def _scores(self, inputs: NDArray[Any], table: Table, start: int) -> Tensor:
+    def _scorer(self, table: Table, keep: Sequence[str]) -> Callable[[slice], Tensor]:
+        schema, transform = self._schema, self._transform
+        if not schema.predicts_tokens:
+            inputs, made = (
+                convert_inputs(table, schema.raw, [CLIENTS, *keep]),
+                transform or np.asarray,
+            )
+            return lambda rows: self._scores(predict_scores, made(inputs(rows)))
+        if isinstance(transform, Tokenized):
+            prompts = transform.tokens(convert_inputs(table, schema.raw)(slice(None)))
+        else:
+            prompts = sequences.prompts(table, schema)
+        length = schema.input_shape[0]
+        return lambda rows: self._scores(scores_at, *windows.last_windows(prompts[rows], length))
+
+    def _scores(self, score: Callable[..., Tensor], *inputs: NDArray[Any]) -> Tensor:
         try:
-            scores = predict_scores(self.model, self._schema, inputs).double()
+            return score(self.model, self._schema, *inputs).double()
         except Exception as error:
             raise InputError(
                 f"the model fails on these rows ({describe(error)}). Check their values"
             ) from error
-        if not (finite := scores.sum(1).isfinite()).all():
-            raise InputError(
-                f"{table.where(start + int(finite.int().argmin()))}: the model's output is not "
-                "finite. Look for a huge value in that row"
-            )
-        return scores
+
+
+def _finite(scores: Tensor, table: Table, start: int) -> Tensor:
+    if not (finite := scores.sum(1).isfinite()).all():
+        raise InputError(
+            f"{table.where(start + int(finite.int().argmin()))}: the model's output is not "
+            "finite. Look for a huge value in that row"
+        )
+    return scores
 
 
 def predict_file(
     predictor: Predictor, file: Path, options: TableOptions, keep: Sequence[str]
-) -> tuple[Table, Iterator[Part]]:
-    """The file's rows, which must have the columns to `keep`, and their predictions in parts."""
+) -> tuple[Table, Iterator[Part], Sequence[Any]]:
+    """The file's rows, which must have the columns to `keep`, and their predictions in parts.
+
+    Last come the classes whose probabilities are written. A vocabulary has too many.
+    """
     table = predictor._read(file, options)
     for name in keep:
         table.position(name)
-    return table, predictor._parts(table, True, keep)
+    return table, predictor._parts(table, True, keep), predictor._schema.classes
 
 
 def load_predictor(run_dir: Path, model: nn.Module | None = None) -> Predictor:

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.config import Config
+from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError
 from fedpriv.learning.metrics import evaluate
 from fedpriv.learning.models import OBJECT
 from fedpriv.learning.objectives import objective_for
 from fedpriv.numerics.randomness import Key
 from fedpriv.regression.solvers import Settings
+from fedpriv.runs.description import MODEL_FILE, read_description
 from fedpriv.runs.folder import RunFolder
 from fedpriv.runtime.pool import open_pool
 from fedpriv.server.calibration.in_run import check_classification, held_out, predictions
@@ -47,6 +49,8 @@ def calibrate(
                 f"the run in {run_dir} was cut short: finish it with `fedpriv run --resume --out`"
             )
         read_record(folder)
+        if (run_dir / MODEL_FILE).exists():  # before any records are read for it
+            check_classification(Schema.from_json(read_description(run_dir).get("schema", {})))
         task = task or _load_task(_with_records(folder, config, summary, data))
         _restore_model(folder, task, summary)
         assert task.calibration is not None

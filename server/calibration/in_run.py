@@ -26,7 +26,10 @@ _MOST_CLASSES = 1000
 
 def check_classification(schema: Schema) -> None:
     if not objective_for(schema).gives_probabilities:
-        raise InputError("only a classifier can be calibrated: leave [calibration] out")
+        raise InputError(
+            "only a classifier can be calibrated, with one class a row, and this is a "
+            f"{schema.task} task: leave [calibration] out"
+        )
     if schema.outputs > _MOST_CLASSES:
         raise InputError(
             f"calibration takes up to {_MOST_CLASSES:,} classes, since its map has a number for "

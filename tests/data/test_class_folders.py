@@ -61,7 +61,7 @@ def test_mixed_images_train_and_a_folder_is_predicted_by_name(tmp_path):
     save(tmp_path / "new/a.png", Image.new("RGB", (50, 20), COLOURS["10"]))
     save(tmp_path / "new/b.png", b"damaged")
     save(tmp_path / "new/more/c.bmp", Image.new("RGB", (3, 3), COLOURS["2"]))
-    table, parts = predict_file(model, tmp_path / "new", TableOptions(), ["file"])
+    table, parts, _ = predict_file(model, tmp_path / "new", TableOptions(), ["file"])
     assert table.column("file").cells(slice(None)) == ["a.png", "more/c.bmp"]
     assert next(parts).values.tolist() == [10, 2]
     assert model.predict(Image.new("RGB", (5, 90), COLOURS["1"])).tolist() == [1]

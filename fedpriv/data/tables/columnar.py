@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from fedpriv.data.tables import limits
 from fedpriv.data.tables.column import Column, column_of_arrow, constant_column, joined
+from fedpriv.data.tables.names import tidy
 from fedpriv.data.tables.reading import Reading
 from fedpriv.data.tables.table import Table, numbered_table
 from fedpriv.errors import InputError, describe
 
 _BYTES_A_BATCH = 100_000_000
 _ROWS_A_BATCH = 65_536
+_BYTES_AN_ITEM = 60  # of a list in Python
 
 
 @contextmanager
@@ -34,6 +37,18 @@ def _check_unpacked(source: str, size: int) -> None:
 
 def _columns(content: pa.Table) -> list[tuple[str, Column]]:
     return list(zip(content.column_names, map(column_of_arrow, content.columns), strict=True))
+
+
+def _are_lists(fields: Any, reading: Reading) -> list[str]:
+    """The columns of lists, for a task that reads any."""
+    kinds = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+    return [field.name for field in fields if reading.lists and isinstance(field.type, kinds)]
+
+
+def _with_lists(table: Table, lists: pa.Table) -> Table:
+    items = sum(len(chunk.values) for column in lists.columns for chunk in column.chunks)
+    limits.check_memory(table.source, _BYTES_AN_ITEM * items)
+    return replace(table, arrays={tidy(name): cells for name, cells in lists.to_pydict().items()})
 
 
 def read_feather(source: str, raw: bytes, reading: Reading) -> Table:
@@ -62,7 +77,8 @@ def read_feather(source: str, raw: bytes, reading: Reading) -> Table:
             _check_unpacked(source, unpacked)
         content = pa.Table.from_batches(kept, file.schema)
         limits.check_shape(source, content.num_rows, content.num_columns)
-        return numbered_table(source, _columns(content), content.num_rows, reading)
+        table = numbered_table(source, _columns(content), content.num_rows, reading)
+        return _with_lists(table, content.select(_are_lists(content.schema, reading)))
 
 
 def read_parquet(source: str, raw: bytes, reading: Reading) -> Table:
@@ -96,9 +112,13 @@ def read_parquet(source: str, raw: bytes, reading: Reading) -> Table:
                 column = _read_deltas(source, file, field.name, deltas[field.name], unpacked)
                 unpacked += column.values.nbytes
                 columns.append((field.name, column))
+        listed = [p for p, leaf in enumerate(leaves) if reading.lists and leaf.max_repetition_level]
+        items = sum(group.column(place).num_values for group in groups for place in listed)
+        limits.check_memory(source, _BYTES_AN_ITEM * items)
+        lists = file.read(_are_lists(fields, reading), use_threads=False)
     places = {field.name: place for place, field in enumerate(fields)}
     columns.sort(key=lambda pair: places[pair[0]])
-    return numbered_table(source, columns, about.num_rows, reading)
+    return _with_lists(numbered_table(source, columns, about.num_rows, reading), lists)
 
 
 def _read_deltas(source: str, file: Any, name: str, longest: int, unpacked: int) -> Column:

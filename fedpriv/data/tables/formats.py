@@ -76,7 +76,7 @@ def _read_file(path: Path, reading: Reading) -> Table:
         return read_feather(source, raw, reading)
 
     limits.check_memory(source, 5 * len(raw))
-    text, caveats = _decoded(source, raw, reading)
+    text, caveats = decoded(source, raw, reading)
     del raw
     named_json = re.search(r"\.(nd)?jsonl?(\.|$)", path.name.lower()) and text.strip()
     is_json = named_json or (looks_like_json(text) and not reading.options.columns)
@@ -140,7 +140,7 @@ def _unpacked(source: str, raw: bytes, packing: str) -> bytes | None:
         ) from None
 
 
-def _decoded(source: str, raw: bytes, reading: Reading) -> tuple[str, tuple[str, ...]]:
+def decoded(source: str, raw: bytes, reading: Reading) -> tuple[str, tuple[str, ...]]:
     """The text, and the caveat if its encoding had to be guessed."""
     encoding = reading.options.encoding or ("utf-8" if reading.on_node else None)
     remedy, caveats = f"set {reading.how_to_set('encoding = ...')}", []

@@ -32,6 +32,8 @@ class Reading:
     text_column: str | None = None
     image_shape: tuple[int, int, int] | None = None
     memory_mb: float | None = None  # inputs beyond this go to disk
+    lists: bool = False  # a cell may list labels or tokens, however few others do
+    sequences: bool = False  # the inputs are texts whose outer spaces count, or ids of any number
 
     @property
     def first_edition(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fedpriv.data.examples import CLIENTS, INPUTS, TARGETS
+from fedpriv.data.examples import CLIENTS, INPUTS, TARGETS, TEXT
 from fedpriv.data.tables import limits
 from fedpriv.data.tables.column import (
     Column,
@@ -43,14 +43,28 @@ def table_of_columns(source: str, columns: Mapping[Any, Any], reading: Reading) 
         raise InputError(f"{source} needs at least one column, and all of the same length")
     rows = lengths.pop()
     limits.check_shape(source, rows, len(columns))
-    converted = {str(name): _convert(cells) for name, cells in columns.items()}
+    converted = {str(name): _convert(cells, reading.lists) for name, cells in columns.items()}
+    if reading.sequences:
+        texts = set(map(name_key, [reading.text_column] if reading.text_column else [TEXT, INPUTS]))
+        for name in (name for name in columns if name_key(str(name)) in texts):
+            column, arrays = converted[str(name)]
+            converted[str(name)] = _untrimmed(columns[name], column), arrays
     table = numbered_table(source, [(n, c) for n, (c, _) in converted.items()], rows, reading)
     arrays = {tidy(name): cells for name, (_, cells) in converted.items() if cells is not None}
     return replace(table, arrays=arrays)
 
 
-def _convert(cells: Any) -> tuple[Column, Any]:
-    """The column, and its cells as they came if most of them are arrays."""
+def _untrimmed(cells: Any, column: Column) -> Column:
+    if isinstance(cells, np.ndarray) and cells.dtype.kind in "fiub":
+        return column
+    given = cells.to_pylist() if hasattr(cells, "to_pylist") else cells
+    pairs = zip(given, column.cells(slice(None)), strict=True)
+    texts = [c.encode(errors="replace").decode() if isinstance(c, str) else t for c, t in pairs]
+    return text_column(texts, np.arange(len(texts)))
+
+
+def _convert(cells: Any, lists: bool) -> tuple[Column, Any]:
+    """The column, and its cells as they came if most are arrays; with `lists`, if any is."""
     if isinstance(cells, pa.Array | pa.ChunkedArray):
         return column_of_arrow(cells), cells.to_pylist() if "list" in str(cells.type) else None
     if hasattr(cells, "detach"):
@@ -63,7 +77,7 @@ def _convert(cells: Any) -> tuple[Column, Any]:
         return column_of_arrow(pa.array(array.astype(kind, copy=False).ravel())), None
     cells = list(cells)
     arrays = sum(not isinstance(cell, _SCALARS) and is_array(cell) for cell in cells)
-    return column_of_cells(cells), cells if 2 * arrays > len(cells) else None
+    return column_of_cells(cells), cells if arrays > (0 if lists else len(cells) / 2) else None
 
 
 def table_of_records(source: str, records: Sequence[Mapping[Any, Any]], reading: Reading) -> Table:
@@ -166,6 +180,9 @@ def _leaf_table(source: str, users: Any, reading: Reading) -> Table:
         for cells, own in zip(columns.values(), lists, strict=True):
             cells += own or ()
         sizes.append(len(lists[0] or ()))
+    if reading.sequences:  # LEAF's y is the character after x
+        pairs = zip(*columns.values(), strict=True)
+        columns[INPUTS] = [x + y if type(x) is type(y) is str else x for x, y in pairs]
     owners = np.repeat(np.arange(len(sizes)), sizes)
     ids = Column(column_of_cells(list(users)).values.take(owners))
     return table_of_columns(source, columns, reading).with_clients(CLIENTS, ids)

@@ -17,6 +17,7 @@ from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import CLIENTS, Dataset, Examples
 from fedpriv.data.federation import check_trainable
 from fedpriv.data.sources import is_own, load_dataset
+from fedpriv.data.windows import unfolded
 from fedpriv.deploy import party_data
 from fedpriv.deploy.layout import PartyFolder, ServerFolder
 from fedpriv.deploy.rendering import render
@@ -27,6 +28,7 @@ from fedpriv.files import read_toml, write_atomically
 from fedpriv.learning import hub
 from fedpriv.learning.features.record import record_of
 from fedpriv.learning.features.transform import with_transform
+from fedpriv.learning.objectives import objective_for
 from fedpriv.plan.data_defaults import without_rows
 from fedpriv.plan.defaults import on_nodes
 from fedpriv.plan.frozen import Plan
@@ -137,7 +139,7 @@ def read_source(source: str, overrides: dict[str, Any]) -> tuple[Config, str]:
 def has_no_rows(config: Config) -> bool:
     """A real operator has a bounds file, and nobody's rows."""
     data = config.data
-    if data.bounds in (None, schemas.FROM_DATA) or data.target is None:
+    if not schemas.needs_no_rows(data):
         return False
     is_path = data.dataset not in BUILT_IN_DATA and not plugins.is_reference(data.dataset)
     return data.dataset == Config().data.dataset or (is_path and not Path(data.dataset).exists())
@@ -184,7 +186,6 @@ def current_design(server: ServerFolder) -> Design:
 
 def _task_from_bounds(config: Config) -> Task:
     data, bounds = config.data, schemas.declared_bounds(config.data)
-    assert bounds is not None
     if isinstance(data.test, float) or config.calibration.records:
         raise InputError(
             "without rows, no client can be set aside. Set data.test and calibration.data to "
@@ -193,7 +194,7 @@ def _task_from_bounds(config: Config) -> Task:
     if data.dataset not in BUILT_IN_DATA:
         notice(f"there is no file {data.dataset}, so the study is set up from its bounds alone")
     schema = schemas.declared_schema(config, bounds)
-    targets = np.empty(0, np.int64 if schema.classes else np.float32)
+    targets = np.empty((0, *schema.target_shape), objective_for(schema).target_type)
     test, records = Examples(np.empty((0, *schema.input_shape), np.float32), targets), None
     if data.test is None:
         notice("the server has no test records, so it reports no accuracy. See data.test")
@@ -207,7 +208,9 @@ def _task_from_bounds(config: Config) -> Task:
     check_trainable(held.schema, config)
     start = start_for(config.model, held.schema)
     public = party_data.PublicSchema(held.schema, start_caveats(config.model, start))
-    return make_task(without_rows(config, schema), public, held.train, held.calibration, start)
+    return make_task(
+        without_rows(config, schema), public, unfolded(held.train), held.calibration, start
+    )
 
 
 def _explain_own_data(config: Config) -> None:

@@ -54,9 +54,12 @@ def invite(deployment: Deployment, name: str, out: Path) -> None:
         invitation.write(out / INVITATION_FILE)
         schema = planned.task.schema.raw
         inputs = feature_bounds(schema).names if schema.text is None else [schema.text]
-        names = ", ".join(f"`{column}`" for column in (*inputs, schema.target))
+        names = ", ".join(f"`{column}`" for column in (*inputs, *schema.target_columns))
+        files = "`.txt` files" if schema.text else shape_taken(schema) and "images"
         is_table = schema.columns or schema.text
         arrays = f"to be an `.npz` file with `x` (each shaped {schema.input_shape}) and {names}"
+        if schema.predicts_tokens:
+            arrays = f"token ids below {schema.outputs:,}: a list named `x` in each row"
         readme = render(
             "invitation.md",
             title=Study.of(server).title,
@@ -64,7 +67,7 @@ def invite(deployment: Deployment, name: str, out: Path) -> None:
             server=manifest.server,
             has_code=folder.code.is_dir(),
             columns=f"the columns {names} (see `schema.json`)" if is_table else arrays,
-            files="`.txt` files" if schema.text else shape_taken(schema) and "images",
+            files=files if schema.classes and not schema.labels else None,
             client_column=planned.client_column,
             needs_roster=planned.honest_nodes > 1,
         )

@@ -8,10 +8,12 @@ from fedpriv.clients.policy import Policy
 from fedpriv.config import SCATTERING
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Schema
+from fedpriv.data.windows import unfolded_clients
 from fedpriv.deploy.layout import NodeFolder
 from fedpriv.errors import InputError
 from fedpriv.learning import hub
 from fedpriv.learning.features.record import record_of
+from fedpriv.learning.features.tokenizers import BUILT_IN
 from fedpriv.learning.features.transform import Transform
 
 
@@ -19,6 +21,8 @@ def allowed_transform(node: NodeFolder, schema: Schema, policy: Policy) -> Trans
     if schema.transform is None:
         return None
     record = record_of(schema)
+    if record.kind in BUILT_IN:  # a tokenizer that loads nothing
+        return Transform.of(schema)
     key = "models" if record.prepares_inputs else "features"
     if record.name not in getattr(policy, key):
         raise InputError(
@@ -33,7 +37,7 @@ def allowed_transform(node: NodeFolder, schema: Schema, policy: Policy) -> Trans
 
 def transformed(node: NodeFolder, data: ClientData, transform: Transform) -> ClientData:
     examples = transform.cached(data.examples, node.state / "features")
-    return replace(data, schema=transform.schema, examples=examples)
+    return unfolded_clients(replace(data, schema=transform.schema, examples=examples))
 
 
 def _local_model(node: NodeFolder, name: str) -> Path:

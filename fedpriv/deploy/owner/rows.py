@@ -27,7 +27,11 @@ def usable_clients(
     data, ids = read_clients(node, schema, policy)
     labelled = has_label(data.examples.targets)
     if not labelled.any():
-        lack = f"a usable target in {schema.target!r}"
+        lack = (
+            "a token to predict"
+            if schema.predicts_tokens
+            else f"a usable target in {schema.target!r}"
+        )
     elif not np.any(labelled & _holds_anything(data.examples.inputs)):
         lack = "both a target and a usable input"
     else:

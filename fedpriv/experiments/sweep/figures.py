@@ -11,6 +11,7 @@ from typing import Literal
 from fedpriv.experiments.sweep.cells import Setting, is_number, value_text
 from fedpriv.experiments.sweep.outcomes import Outcome, Row, SweepResult, grouped
 from fedpriv.experiments.sweep.words import key_words, setting_words
+from fedpriv.reports.measures import MEASURES
 from fedpriv.reports.plots import Axis, Plot, Series, save_figure
 from fedpriv.runs.folder import RunFolder
 
@@ -27,8 +28,8 @@ def write_figures(result: SweepResult, folder: Path) -> None:
 
 
 def metric_axis(result: SweepResult) -> Axis:
-    accuracy = result.metric == "accuracy"
-    return Axis("test accuracy" if accuracy else "test RMSE", percent=accuracy)
+    measure = MEASURES[result.metric]
+    return Axis(f"test {measure.label}", percent=measure.percent)
 
 
 def plots_against(key: str, result: SweepResult) -> list[Plot]:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, TypeVar
 
 from fedpriv.experiments.sweep.cells import Grid, Setting, is_number, setting_text
+from fedpriv.reports.measures import MEASURES, main_metric
 from fedpriv.reports.plain_words import DIFFERENT_TRUST, mixes_trust
 
 Status = Literal["finished", "diverged", "failed"]
@@ -34,7 +35,8 @@ class Outcome:
     summary: dict[str, Any] | None = None
     cause: str = ""
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, further: Sequence[str] = ()) -> dict[str, Any]:
+        """`further` names the metrics that only some tasks have."""
         summary = self.summary or {}
         validation, privacy = summary.get("validation", {}), summary.get("privacy", {})
         return {
@@ -52,6 +54,8 @@ class Outcome:
             "trust": privacy.get("trust"),
             "mechanism": privacy.get("mechanism"),
             "report_coins": privacy.get("report_coins", False),
+            **{name: summary.get(name) for name in further},
+            **{f"validation_{name}": validation.get(name) for name in further},
         }
 
 
@@ -85,9 +89,8 @@ class SweepResult:
 
     @property
     def metric(self) -> str:
-        """Accuracy, or for a regression the root of the mean squared error."""
-        regression = any("rmse" in (outcome.summary or ()) for outcome in self.outcomes)
-        return "rmse" if regression else "accuracy"
+        """The task's main one: accuracy, RMSE, F1 or perplexity."""
+        return main_metric(outcome.summary or {} for outcome in self.outcomes)
 
     def rows(self) -> list[Row]:
         metric, groups = self.metric, grouped(self.outcomes, lambda one: repr(one.setting))
@@ -95,7 +98,7 @@ class SweepResult:
 
     def best(self, rows: Sequence[Row]) -> Row | None:
         """Chosen on the validation clients alone, among settings whose every run finished."""
-        sign = 1 if self.metric == "accuracy" else -1
+        sign = 1 if MEASURES[self.metric].higher_is_better else -1
         whole = [row for row in rows if row.finished == row.runs and row.validation is not None]
         return max(whole, key=lambda row: sign * (row.validation or 0.0), default=None)
 
@@ -142,12 +145,14 @@ class SweepResult:
     def to_json(self) -> dict[str, Any]:
         rows = self.rows()
         best = self.best(rows)
+        reported = {name for outcome in self.outcomes for name in outcome.summary or ()}
+        further = [name for name in MEASURES if name in reported and name not in _RUN_FIGURES]
         return {
             "metric": self.metric,
             "best": asdict(best) if best else None,
             "tuned": [asdict(row) | {"at_edge": self.edges(row)} for row in self.tuned()],
             "results": [asdict(row) for row in rows],
-            "cells": [outcome.to_json() for outcome in self.outcomes],
+            "cells": [outcome.to_json(further) for outcome in self.outcomes],
         }
 
 

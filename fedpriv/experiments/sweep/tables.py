@@ -10,6 +10,7 @@ from typing import Any
 from fedpriv.experiments.sweep.cells import Setting, is_number, value_text
 from fedpriv.experiments.sweep.words import key_words
 from fedpriv.files import csv_text, write_atomically
+from fedpriv.reports.measures import MEASURES
 
 Json = dict[str, Any]
 Table = tuple[list[str], list[list[object]]]
@@ -42,10 +43,9 @@ def write_tables(found: Json, folder: Path) -> None:
 
 def sweep_table(found: Json, *, in_words: bool = False) -> Table:
     """A line for each setting; after tuning, only for those that were chosen."""
-    rows, metric = _shown(found), found["metric"]
-    scale, style, label = (
-        (100, ".1f", "accuracy (%)") if metric == "accuracy" else (1, ".4g", "RMSE")
-    )
+    rows, measure = _shown(found), MEASURES[found["metric"]]
+    scale, style = (100, ".1f") if measure.percent else (1, measure.form)
+    label = measure.label + " (%)" * measure.percent
 
     def text(row: Json, part: str) -> str | None:
         figures = (value for value in (row[part], row[f"{part}_spread"]) if value is not None)

@@ -27,6 +27,7 @@ class Record(BaseModel):
     name: str  # as the config gives it
     sha256: str | None = None  # of a pretrained model's files
     max_tokens: int | None = None
+    characters: str | None = None  # of a tokenizer that knows only those
 
     @property
     def prepares_inputs(self) -> bool:

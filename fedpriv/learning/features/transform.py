@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from fedpriv import plugins
 from fedpriv.config import Config
-from fedpriv.data import store
+from fedpriv.data import store, windows
 from fedpriv.data.examples import Dataset, Examples, Schema
 from fedpriv.errors import InputError, describe, notice
 from fedpriv.files import cache_folder
 from fedpriv.learning.features import cache
 from fedpriv.learning.features.kinds import KINDS, choose
 from fedpriv.learning.features.record import PerExample, Record, record_of
+from fedpriv.learning.features.tokenizers import TOKENIZERS, Tokenizer, choose_tokenizer
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,11 @@ class Transform:
     def of(cls, schema: Schema, source: str | None = None) -> "Transform":
         """That of a stored schema. `source` is where its model is here, if elsewhere by now."""
         record = record_of(schema)
-        if record.kind not in KINDS:
+        if record.kind not in (TOKENIZERS if schema.predicts_tokens else KINDS):
             raise InputError(f"{record.kind!r} features need a newer fedpriv. Upgrade fedpriv")
-        transform = cls(record.model_copy(update={"name": source or record.name}), schema.raw)
+        transform = (Tokenized if schema.predicts_tokens else cls)(
+            record.model_copy(update={"name": source or record.name}), schema.raw
+        )
         if transform._blank.shape != schema.input_shape:
             raise InputError(
                 f"{record.name} now gives inputs shaped {transform._blank.shape}, but the model "
@@ -148,13 +151,55 @@ class Transform:
             )
 
 
+class Tokenized(Transform):
+    """A next-token task's texts as windows of tokens, which are their own targets."""
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return TOKENIZERS[self.record.kind](self.record)
+
+    @property
+    def schema(self) -> Schema:
+        return replace(super().schema, vocabulary=self.tokenizer.size)
+
+    @functools.cached_property
+    def _blank(self) -> NDArray[Any]:
+        return np.broadcast_to(0, self.record.max_tokens or 0)
+
+    def tokens(self, texts: store.ExampleStore) -> list[NDArray[Any]]:
+        """A text that the tokenizer fails on has none, and so moves no other."""
+        found, failed = [], 0
+        for text in texts[:]:
+            try:
+                found.append(np.asarray(self.tokenizer.encode(str(text)), np.int32))
+            except MemoryError:
+                raise
+            except Exception:
+                found.append(np.empty(0, np.int32))
+                failed += 1
+        self._report(failed, len(texts))
+        return found
+
+    def cached(
+        self, examples: Examples, folder: Path | None = None, memory_mb: float | None = None
+    ) -> Examples:
+        """Tokenizing is quick, so nothing is kept on disk."""
+        pairs = list(map(windows.shifted, self.tokens(examples.inputs)))
+        rows = windows.cut(pairs, len(self._blank), self.tokenizer.size)
+        return replace(rows, clients=examples.clients)
+
+    def blanked(self, examples: Examples) -> Examples:
+        return self.cached(examples)
+
+
 def with_transform(dataset: Dataset, config: Config, *, compute: bool = True) -> Dataset:
     """The data set as the config's model takes it. Unless `compute`, its inputs are blanks."""
-    if (record := choose(config, dataset.schema)) is None:
+    record, tokens = choose(config, dataset.schema), dataset.schema.predicts_tokens
+    if (record := choose_tokenizer(config, dataset.schema, record) if tokens else record) is None:
         return dataset
     if config.model.max_tokens and not record.max_tokens:
         notice(f"model.max_tokens is ignored: {record.name} has no tokenizer")
-    transform = Transform(record, dataset.schema)
+    transform = (Tokenized if tokens else Transform)(record, dataset.schema)
     cached = functools.partial(transform.cached, memory_mb=config.data.memory_mb)
     apply = cached if compute else transform.blanked
     return replace(

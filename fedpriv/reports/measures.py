@@ -1,0 +1,38 @@
+"""How each test metric is named and written, wherever it is shown."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Measure:
+    label: str
+    form: str
+    higher_is_better: bool = False
+
+    @property
+    def percent(self) -> bool:
+        return self.form.endswith("%")
+
+    @property
+    def title(self) -> str:
+        return self.label[0].upper() + self.label[1:]
+
+
+# A task's main metric comes before its others.
+MEASURES = {
+    "perplexity": Measure("perplexity", ".4g"),
+    "f1": Measure("F1", ".1%", higher_is_better=True),
+    "macro_f1": Measure("macro F1", ".1%", higher_is_better=True),
+    "accuracy": Measure("accuracy", ".1%", higher_is_better=True),
+    "auc": Measure("AUC", ".3f", higher_is_better=True),
+    "rmse": Measure("RMSE", ".4g"),
+    "loss": Measure("loss", ".3f"),
+}
+
+
+def main_metric(summaries: Iterable[Mapping[str, Any]]) -> str:
+    """Every summary has the key `accuracy`, so that is the last choice."""
+    names = {name for summary in summaries for name in summary}
+    return next((name for name in ("perplexity", "f1", "rmse") if name in names), "accuracy")

@@ -1,0 +1,49 @@
+"""Nodes read their own texts and labels, for a study that was set up without any rows."""
+
+import pytest
+
+from fedpriv.deploy.layout import Deployment
+
+STUDY = """
+[data]
+client_column = "who"
+test = "test.csv"
+{}
+[training]
+rounds = 3
+clients_per_round = 4
+[privacy]
+mechanism = "bisr"
+epsilon = 1e3
+"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "header", "cells", "metric"),
+    [
+        ('task = "next-token"\n[model]\nmax_tokens = 4', "text", "a longer text", "perplexity"),
+        (
+            'task = "next-token"\nvocabulary = 9\n[model]\nmax_tokens = 2',
+            "x",
+            '"[1, 2, 3, 8]"',
+            "perplexity",
+        ),
+        ('label_columns = ["a", "b"]\nbounds = "bounds.toml"', "p,a,b", "0.9,yes,no", "f1"),
+    ],
+)
+def test_a_node_trains_on_its_owners_rows(keys, header, cells, metric, cli, serve, tmp_path):
+    (tmp_path / "study.toml").write_text(STUDY.format(keys))
+    (tmp_path / "bounds.toml").write_text("[bounds]\np = [0, 1]\n")
+    (tmp_path / "test.csv").write_text(f"{header}\n{cells}\n{cells}\n")
+    rows, home, invitation = tmp_path / "rows.csv", tmp_path / "operator", tmp_path / "invitation"
+    rows.write_text(f"who,{header}\n" + "".join(f"p{n // 2},{cells}\n" for n in range(16)))
+    assert cli("deploy", "init", tmp_path / "study.toml", "--out", home, "--json").json
+    assert cli("deploy", "invite", home, "north", "--out", invitation, "--json").json
+    assert f"`{header.split(',')[-1]}`" in (invitation / "README.md").read_text("utf-8")
+    joined = cli(
+        "deploy", "join", invitation, "--out", tmp_path / "north", "--data", rows, "--json"
+    )
+    assert cli("deploy", "admit", home, joined.json["request"], "--json").json
+    summary = serve(Deployment.read(home), owners=[Deployment.read(tmp_path / "north")])
+    assert summary["clients"] == 8 and not summary["failed_clients"]
+    assert summary["loss"] < (0.9 * 1.386 if metric == "f1" else 5.545) and summary[metric]
