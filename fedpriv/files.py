@@ -14,7 +14,8 @@ from typing import Any
 
 from fedpriv.errors import FedprivError, InputError
 
-# Among those that fit, the lowest wins. The library's own ranking fails on short tables.
+# Among those that fit, the lowest wins. The library's own ranking takes some valid UTF-8, such as
+# AÇÃO, for Windows-1252, and short files for UTF-16.
 _ENCODING_RANKS = {
     "utf_32": 0,
     "utf_16": 1,
@@ -36,11 +37,12 @@ def likely_encoding(raw: bytes, *, legacy: bool = True) -> str | None:
     """Unicode or, if `legacy`, Windows-1252. Left free, the library reads French as Czech."""
     from charset_normalizer import from_bytes
 
-    # Any text of even length is valid UTF-16, so without a mark it takes a zero byte to count.
+    # Any text of even length is valid UTF-16, so without a mark it takes many zero bytes to count.
+    wide = 4 * raw[:256].count(0) > len(raw[:256])
     candidates = [
         name
         for name in _ENCODING_RANKS
-        if (legacy or name != "cp1252") and (b"\0" in raw[:8] or not name.endswith(("le", "be")))
+        if (legacy or name != "cp1252") and (wide or not name.endswith(("le", "be")))
     ]
     fitting = from_bytes(
         raw, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
