@@ -139,7 +139,7 @@ def test_each_text_file_is_decoded_by_itself(tmp_path):
     text = "Un café très chaud, à emporter"
     for place, encoding in enumerate(("utf-8", "utf-8-sig", "utf-16", "cp1252")):
         save(tmp_path / f"pos/{place}.txt", text.encode(encoding))
-    save(tmp_path / "neg/a.TXT", b"two\r\nlines")
+    save(tmp_path / "neg/a.TXT", b"two\r\nlines\0")
     save(tmp_path / "neg/b.txt", b"")
     dataset = loaded(tmp_path)
     assert dataset.train.inputs.tolist() == ["two\nlines", "", *[text] * 4]

@@ -154,6 +154,32 @@ def test_a_file_without_a_header_needs_its_columns(load, separator):
         load(rows, columns=["a", "b", "c", "y"])
 
 
+def test_a_title_above_rows_without_a_header_is_nobody(load, notices):
+    rows, keys = CSV.split(b"\n", 1)[1], {"client_column": "who", "columns": list(COLUMNS)}
+    titled = b"Visits in 2024,,,,\n,,,,\n" + rows
+    assert_same(load(titled, **keys), load(rows, **keys))
+    assert "skipped line 1, which holds a title" in notices()
+    # Under a guarantee, a client's own cells must not decide whether it is a client.
+    with pytest.raises(InputError, match="line 1 may be a title, or a person who gave no answers"):
+        load(titled, BOUNDS, **keys)
+    assert len(load(b"Bo,,,,\n" + rows, BOUNDS, **keys).train) == 5
+
+
+def test_a_note_below_a_sheets_table_is_nobody(load, notices):
+    rows = [list(COLUMNS), *(list(record.values()) for record in RECORDS)]
+    noted = written(workbook(only=[*rows, [], ["Source: a survey"]]).save)
+    assert_same(load(noted, client_column="who"), load(CSV, client_column="who"))
+    assert "skipped row 7, which holds a note" in notices()
+    with pytest.raises(InputError, match="row 7 may be a note, or a person"):
+        load(noted, BOUNDS, client_column="who")
+
+
+def test_a_comma_after_jsons_last_item_is_dropped_but_none_in_a_text(load):
+    first, second = '{"x": 1, "y": "a\\",}",}', '{"x": 2, "y": "b, ]" , }'
+    for content in (f"{first}\n{second}\n", f"[{first},\n{second},\n]"):
+        assert load(content).schema.classes == ('a",}', "b, ]")
+
+
 def test_a_workbook_is_read_as_it_is_shown(load, notices):
     book = workbook(first=[["x", "y"], [0.125, 1], [0.5, 0]], second=[["x", "y"], [7, 1], [9, 0]])
     book["first"]["A2"].number_format = "0.0%"
@@ -203,6 +229,8 @@ def test_a_broken_file_is_refused_with_its_cause(load, content, message):
 
 TEXTS = [
     "a,b\n1,€5\n2,£3\n",
+    "x,y\n1,a\0\n2,é\n",
+    "id,age,name\n1,23,abc\n2,45,abc\n3,78,AÇÃO\n",
     "t;y\n°;±\n½;µ\n",
     "prénom,ville\nHélène,Besançon\nFrançois,Orléans\n",
     "nombre\tciudad\nIñigo\tCádiz\n¿Qué?\tsí\n",

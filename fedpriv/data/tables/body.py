@@ -12,6 +12,7 @@ from fedpriv.data.tables.names import name_key, tidy
 from fedpriv.data.tables.numbers import Mask, as_mask, is_missing, is_number
 from fedpriv.data.tables.reading import Reading, operator_notice
 from fedpriv.data.tables.table import Table
+from fedpriv.errors import InputError
 
 _TOTALS = {"total", "totals", "grand total", "sum"}
 _ROWS_TO_CONSULT = 20
@@ -45,6 +46,13 @@ def table_of(body: Body, source: str, unit: str, reading: Reading, blank: Sequen
     empty = sorted([*blank, *body.lines[~kept].tolist()])
     if repeats := _repeated_headers(body):
         skip(repeats, "repeats the header")
+    for what, lone in _captions(body, filled, kept, empty, reading).items():
+        if not (reading.rows_vote or reading.predicting):
+            raise InputError(
+                f"{source}, {unit} {body.lines[lone[0]]} may be a {what}, or a person who gave no "
+                f"answers. Delete a {what}, or write NA in a person's empty cells"
+            )
+        skip(lone, f"holds a {what}")
     rows = np.flatnonzero(kept)
     if len(rows) and _holds_units(body, rows, reading):
         skip(rows[:1], "holds units or labels and no numbers")
@@ -71,6 +79,28 @@ def _repeated_headers(body: Body) -> list[int]:
     if sum(map(bool, body.names)) < 2:
         return []
     return [i for i in np.flatnonzero(alike).tolist() if list(map(tidy, body.row(i))) == body.names]
+
+
+def _captions(
+    body: Body, filled: Mask, kept: Mask, empty: Sequence[int], reading: Reading
+) -> dict[str, Indices]:
+    """Rows with text in their first cell alone, which an empty line parts from all the others."""
+    if not empty or reading.first_edition:
+        return {}
+    rows, full = np.flatnonzero(kept), np.flatnonzero(kept & filled[:, 1:].any(axis=1))
+    if not len(full):
+        return {}
+    ends = {"note": (rows[rows > full[-1]], full[-1])}
+    if reading.options.columns:  # otherwise a title is above the header
+        ends["title"] = rows[rows < full[0]], full[0]
+    gaps = np.searchsorted(empty, body.lines)
+    return {
+        what: lone
+        for what, (lone, nearest) in ends.items()
+        if 0 < len(lone) <= _ROWS_TO_CONSULT
+        and (gaps[lone] != gaps[nearest]).all()
+        and not any(is_number(body.row(row)[0]) for row in lone)
+    }
 
 
 def _holds_units(body: Body, rows: Indices, reading: Reading) -> bool:

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ from fedpriv.errors import InputError
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*\{)')
 _ASIDE = re.compile(r"^(```|//).*", re.MULTILINE)  # a Markdown fence, or a comment
+_STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[]}])')
 _SCALARS = (str, int, float, type(None))
 
 
@@ -145,11 +147,12 @@ def read_json(source: str, text: str, reading: Reading) -> Table:
 
 def _parse(source: str, text: str, line: int | None) -> Any:
     try:
-        return json.loads(text, strict=False)
+        with suppress(json.JSONDecodeError):
+            return json.loads(text, strict=False)
+        # People who edit JSON leave a comma after the last item, which can mean only one thing.
+        return json.loads(_STRING_OR_LAST_COMMA.sub(r"\1", text), strict=False)
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", "a value is too long or too deep")
-        if text[: getattr(error, "pos", 0)].rstrip().endswith(","):
-            cause += " after a comma"
         place = line or getattr(error, "lineno", 1)
         raise InputError(f"{source}, line {place} is not valid JSON: {cause}. Mend it") from None
 
