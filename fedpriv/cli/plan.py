@@ -34,7 +34,7 @@ def command(
         int | None, typer.Option(min=1, help="With --dim: rank the trust models for this many.")
     ] = None,
     nodes: Annotated[
-        int | None, typer.Option(min=1, help="With --clients: the nodes that hold them.")
+        int | None, typer.Option(min=1, max=10**6, help="With --clients: the nodes that hold them.")
     ] = None,
     rounds: Annotated[int | None, typer.Option(help="Rounds in the whole run.")] = None,
     separation: Annotated[

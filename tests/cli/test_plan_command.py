@@ -53,6 +53,8 @@ def test_under_poisson_only_dp_sgd_is_ranked(cli):
         (("--momentum", 1), "momentum"),
         (("--decay", 1.5), "decay"),
         (("--memory-mb", 5), "dim"),
+        (("--dim", 10**30), "dim must be a whole number from 1 to"),
+        (("--nodes", 10**12), "--nodes"),
         (("--dim", 5, "--memory-mb", -1), "memory"),
     ],
 )

@@ -114,5 +114,6 @@ def test_plan_ranks_the_trust_models_and_a_swamped_run_points_to_it(cli, small, 
     assert ten["distributed"] == pytest.approx(10**0.5 * ten["central"])
     assert ten["shuffle"] > three["shuffle"] and ten["local"] == three["local"]
     assert "--dim" in cli("plan", "--clients", 10, "--epsilon", 1).refusal()
+    assert "dim must be" in cli("plan", "--clients", 10, "--dim", 2**31, "--epsilon", 1).refusal()
     make_plan(small({"privacy.epsilon": 0.5}), clients=400, dim=7850)
     assert "fedpriv plan --clients 400 --dim 7850 --epsilon 0.5" in notices()
