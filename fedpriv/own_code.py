@@ -54,6 +54,9 @@ def _locate(module: str) -> Path | None:
 
 
 def _is_installed(path: Path) -> bool:
+    # PYTHONPATH or a path file may add another environment's, and parsing torch takes minutes.
+    if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+        return True
     libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     return any(map(path.is_relative_to, libraries))
 

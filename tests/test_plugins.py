@@ -94,3 +94,13 @@ def test_a_worker_gets_the_code_that_the_run_began_with(project, tmp_path):
     # On standard input, since a shipment can be longer than a command line.
     printed = subprocess.check_output([sys.executable], input=worker.encode(), env=environment)
     assert printed == b"111\n"
+
+
+def test_libraries_of_another_environment_are_not_the_users_code(tmp_path, monkeypatch):
+    libraries = tmp_path / "other/site-packages"
+    libraries.mkdir(parents=True)
+    (libraries / "borrowed_library.py").write_text("")
+    (tmp_path / "borrower.py").write_text("import borrowed_library")
+    for folder in (tmp_path, libraries):
+        monkeypatch.syspath_prepend(folder)
+    assert list(plugins.code_digests(["borrower:build"])) == ["borrower.py"]
