@@ -10,13 +10,30 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import bdtr, gammaln, ndtr, ndtri
 
-from fedpriv.compressors.channels import RandomizedResponse
+from fedpriv.compressors.channels import Integers, RandomizedResponse
 from fedpriv.compressors.protocol import whole_number
 from fedpriv.numerics.jit import Array, kernel
 from fedpriv.numerics.simd import LANES, count_bits, lanes_above, load
 
 SMALL_CAP = 32
 """Two layers leave a very sparse row's coordinates in equal pairs, which biases a smaller cap."""
+
+
+class Cap:
+    """The figures of a compressor that draws by `response`, and divides its estimate by `mean`."""
+
+    dim: int
+    response: RandomizedResponse
+    mean: float
+    gain = 1.0
+
+    @property
+    def weights(self) -> Integers:
+        return self.response.weights
+
+    @property
+    def error(self) -> float:
+        return self.mean**-2 - 1 / self.dim
 
 
 def checked_frames(frames: int | None, response: RandomizedResponse, size: int) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from fedpriv.compressors import packing
-from fedpriv.compressors.caps import SMALL_CAP, checked_frames, mean_of_largest, member_of_cap
+from fedpriv.compressors.caps import SMALL_CAP, Cap, checked_frames, mean_of_largest, member_of_cap
 from fedpriv.compressors.channels import Floats, Integers, RandomizedResponse
 from fedpriv.compressors.protocol import Chunked, checked_chunks
 from fedpriv.compressors.rotations import SMALLEST_SIZE, add_rows, clip_and_rotate, public_flips
@@ -30,7 +30,7 @@ Picker = Callable[[Integers, Integers], tuple[Integers, Floats]]
 
 
 @dataclass(frozen=True)
-class FrameCap(Chunked):
+class FrameCap(Cap, Chunked):
     """Output 2j is coordinate j with a plus sign, and 2j + 1 with a minus sign."""
 
     dim: int
@@ -41,7 +41,6 @@ class FrameCap(Chunked):
     response: RandomizedResponse
     mean: float
     delta = 0.0
-    gain = 1.0
 
     @property
     def size(self) -> int:
@@ -50,14 +49,6 @@ class FrameCap(Chunked):
     @property
     def bits(self) -> int:
         return packing.index_bits(self.frames * 2 * self.size)
-
-    @property
-    def weights(self) -> Integers:
-        return self.response.weights
-
-    @property
-    def error(self) -> float:
-        return self.mean**-2 - 1 / self.dim
 
     @property
     def options(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing import Self
 import numpy as np
 
 from fedpriv.compressors import packing
-from fedpriv.compressors.caps import SMALL_CAP
+from fedpriv.compressors.caps import SMALL_CAP, Cap
 from fedpriv.compressors.channels import Floats, Integers, RandomizedResponse
 from fedpriv.compressors.protocol import Chunked, checked_chunks, public_words, whole_number
 from fedpriv.compressors.rotations import (
@@ -101,24 +101,15 @@ class Projected(Chunked):
 
 
 @dataclass(frozen=True)
-class ProjectedCap(Projected):
-    """It sends one of 2^b outputs, and favours a cap of them. `mean` scales the estimate."""
+class ProjectedCap(Cap, Projected):
+    """It sends one of 2^b outputs, and favours a cap of them."""
 
     response: RandomizedResponse
     mean: float
-    gain = 1.0
 
     @property
     def bits(self) -> int:
         return packing.index_bits(self.response.outputs)
-
-    @property
-    def weights(self) -> Integers:
-        return self.response.weights
-
-    @property
-    def error(self) -> float:
-        return self.mean**-2 - 1 / self.dim
 
     @abstractmethod
     def member(self, values: Array, ranks: Integers) -> Integers:
