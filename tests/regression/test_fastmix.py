@@ -7,6 +7,7 @@ from scipy.linalg import hadamard
 from scipy.stats import binomtest, ks_2samp
 
 import fedpriv
+from fedpriv.accounting.mixing import mixing_epsilon
 from fedpriv.errors import InputError
 from fedpriv.numerics.clipping import clip_rows
 from fedpriv.regression import mixing
@@ -110,6 +111,7 @@ def test_a_sketch_estimates_the_gram_matrix_above_the_floor_that_privacy_needs(i
     found = np.linalg.eigvalsh(sketch.rows.T @ sketch.rows / 3000)
     np.testing.assert_allclose(found, np.linalg.eigvalsh(expected), rtol=0.2)
     assert found[0] > 0.85 * floor and sketch.privacy["epsilon"] == epsilon
+    assert mixing_epsilon(sketch.gamma, 3000, 1e-6 / 2) == pytest.approx(epsilon / 2)
 
 
 @pytest.mark.parametrize(("delta", "weak"), [(0.9, True), (1e-3, True), (1e-5, False)])

@@ -74,6 +74,17 @@ def test_adassp_adds_the_accounted_noise_to_both_statistics(monkeypatch):
     assert np.diag(matrices[0]).std() == pytest.approx(sigma, rel=0.3)
 
 
+def test_adassps_eigenvalue_estimate_has_its_share(monkeypatch):
+    """The ridge falls as the estimate rises, so the diagonal's mean carries its noise."""
+    means, width = [], 16
+    monkeypatch.setattr(solvers, "_inverse", lambda m: means.append(np.diag(m).mean()) or m)
+    sigma = gaussian_sigma(1 / 3, 1e-5 / 3)
+    rows = np.tile(np.eye(width), (round(9 * sigma), 1))  # neither estimate nor ridge reaches 0
+    for seed in range(100):
+        solve(Problem(rows, rows[:, :1]), "adassp", Settings(1.0, 1e-5), Key.from_seed(seed))
+    assert has_scale(means - np.mean(means), sigma * math.sqrt(1 + 1 / width))
+
+
 @pytest.mark.parametrize(
     ("method", "epsilon_share", "delta_share"), [("fast-ihm", 1 / 3, 1 / 3), ("ihm", 3 / 8, 1 / 4)]
 )

@@ -1,12 +1,16 @@
 """What calibration publishes beside its map, and what it counts as spent."""
 
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import fedpriv
+from fedpriv.accounting.gaussian import gaussian_sigma
+from fedpriv.accounting.mixing import mixing_epsilon
 from fedpriv.errors import InputError
+from fedpriv.regression import mixing, solvers
 from fedpriv.runs.folder import RunFolder
 from fedpriv.server.calibration import job
 from fedpriv.server.calibration.spend_book import SpendBook
@@ -30,6 +34,23 @@ def test_a_record_without_a_label_moves_no_other(tmp_path, monkeypatch, source):
     zeroed = ~gapped.targets.any(axis=1)
     assert spends[0] == spends[1] and 5 < zeroed.sum() < 30 and not gapped.features[zeroed].any()
     np.testing.assert_array_equal(whole.targets[~zeroed], gapped.targets[~zeroed])
+
+
+def test_the_job_draws_the_noise_that_its_stated_budget_needs(tmp_path, monkeypatch):
+    """A third each for the gradients, the sketches and the estimates, over three steps."""
+    gradients, sketches = Mock(wraps=solvers._with_noise), Mock(wraps=mixing.private_rows)
+    monkeypatch.setattr(solvers, "_with_noise", gradients)
+    monkeypatch.setattr(mixing, "private_rows", sketches)
+    monkeypatch.setattr("fedpriv.reports.publish.report_page", lambda *_: "")
+    keys = {"calibration.records": 50, "calibration.epsilon": 1.5, "calibration.delta": 3e-6}
+    stated = train(tmp_path, "run", keys).summary["calibration"]["privacy"]
+    assert (stated["epsilon"], stated["delta"]) == (1.5, 3e-6)
+    deviations = [call.args[1] for call in gradients.call_args_list]
+    assert deviations == pytest.approx([2**0.5 * 3**0.5 * gaussian_sigma(0.5, 1e-6)] * 3)
+    (noise,) = {call.args[2] for call in sketches.call_args_list}
+    rows = sketches.call_count * noise.sketch_size
+    assert mixing_epsilon(noise.gamma, rows, 1e-6) == pytest.approx(0.5)
+    assert 2 * sketches.call_count / noise.laplace_scale == pytest.approx(0.5)
 
 
 def test_a_large_delta_gets_a_caveat(tmp_path):

@@ -12,6 +12,7 @@ from scipy.linalg import toeplitz
 
 import fedpriv
 from fedpriv import plugins
+from fedpriv.accounting.gaussian import gaussian_sigma
 from fedpriv.errors import InputError, Refusal
 from fedpriv.noise.samplers import own
 from fedpriv.noise.solving import plan_noise
@@ -130,6 +131,7 @@ def test_any_signs_get_a_sensitivity_no_lower_than_brute_force(module, kind, val
         if (np.diff(turns) >= 3).all()
     ]
     assert plan.sensitivity * (1 + 1e-12) >= brute_force(plan.factorization.expand(9)[0], spaced)
+    assert plan.noise_multiplier == pytest.approx(plan.sensitivity * gaussian_sigma(**BUDGET))
 
 
 @pytest.mark.parametrize(

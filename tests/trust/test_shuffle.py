@@ -107,6 +107,32 @@ def test_each_pass_takes_every_client_once_in_a_new_uniform_order(plan_with):
     assert len(set(pairs)) == 12
 
 
+class Ones:
+    """A batch of updates that are all the same."""
+
+    on_cpu = True
+
+    def __init__(self, count):
+        self.values = np.ones((count, 8), np.float32)
+
+    def __len__(self):
+        return len(self.values)
+
+    def rows(self, clip, small=False):
+        return [self.values]
+
+
+def test_a_node_sends_reports_at_the_epsilon_that_it_priced(plan_with):
+    terms = plan_with().terms(Key.from_seed(0))
+    reply = accept(terms, 8).answer(
+        Request(terms, 1, None),
+        lambda slots: [(Ones(len(slots)), np.random.default_rng(0))],
+        Membership(np.arange(6000), Key.from_seed(0)),
+    )
+    priced = terms.encoding.compressor(8).for_round(1)
+    assert reply.payload == priced.encode(Ones(1500).values, np.random.default_rng(0))
+
+
 def test_a_node_works_out_its_own_epsilon_from_the_clients_that_can_pay(clinic, plan_with):
     terms = plan_with(400).terms(Key.from_seed(0))
     node = clinic(400)
