@@ -122,20 +122,27 @@ class Cohort:
             group = self._together(first + np.arange(self._width))
             write = row_writer(group.pieces, buffer) if group else lambda start, stop: None
             count = min(self._width, len(self) - first)
+            own = slice(first, first + count)
+            unusual = self._long[own].any() or np.isnan(self.norms[own]).any()
             for start in range(0, count, len(buffer)):
                 stop = min(count, start + len(buffer))
                 own = slice(first + start, first + stop)
                 rows = buffer if stop - start == len(buffer) else buffer[: stop - start]
                 write(start, stop)
-                for place in np.flatnonzero(self._long[own]).tolist():
-                    with borrowed_generators(self._job.device):
-                        alone = self._alone(own.start + place)
-                    row_writer(alone.pieces, rows[place : place + 1])(0, 1)
-                if (void := np.isnan(self.norms[own])).any():
-                    rows[torch.from_numpy(void)] = 0
+                if unusual:
+                    self._complete(rows, own)
                 if own.stop == len(self):
                     self._report()
                 yield rows
+
+    def _complete(self, rows: Tensor, own: slice) -> None:
+        """Write the rows of those that go alone, and zeros for those that have no update."""
+        for place in np.flatnonzero(self._long[own]).tolist():
+            with borrowed_generators(self._job.device):
+                alone = self._alone(own.start + place)
+            row_writer(alone.pieces, rows[place : place + 1])(0, 1)
+        if (void := np.isnan(self.norms[own])).any():
+            rows[torch.from_numpy(void)] = 0
 
     def _together(self, places: Indices) -> Group | None:
         present = self._steps.flat[places] > 0
