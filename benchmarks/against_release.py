@@ -28,6 +28,7 @@ RUNS = {
 def compared(name: str, options: argparse.Namespace) -> tuple:
     """The median rate and whole time of each side. Who goes first alternates."""
     source, overrides = RUNS[name]
+    overrides = overrides | ({"training.rounds": options.rounds} if options.rounds else {})
     task = {"source": source, "overrides": overrides, "workers": options.workers}
     runs = {HERE: [], options.release.resolve(): []}
     for turn in range(options.repeats):
@@ -37,7 +38,8 @@ def compared(name: str, options: argparse.Namespace) -> tuple:
     for figure in ("rate", "seconds"):
         ours, theirs = (statistics.median(getattr(r, figure) for r in own) for own in runs.values())
         row += [f"{ours:,.1f}", f"{theirs:,.1f}", f"{ours / theirs:.2f}"]
-    return tuple(row)
+    turns = [ours.rate / theirs.rate for ours, theirs in zip(*runs.values(), strict=True)]
+    return (*row[:4], f"{min(turns):.2f} to {max(turns):.2f}", *row[4:])
 
 
 def main() -> None:
@@ -46,10 +48,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--workers", type=int, default=usable_cores())
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="shortens the runs of both sides")
     options = parser.parse_args()
     if not (options.release / "benchmarks/runners").is_dir() or options.release.samefile(HERE):
         parser.error(f"{options.release} holds no other fedpriv: make it with `git worktree add`")
-    header = ("run", "reports/s", "the release's", "ratio", "whole s", "the release's", "ratio")
+    beside = ("the release's", "ratio")
+    header = ("run", "reports/s", *beside, "by turn", "whole s", *beside)
     print_table(header, [compared(name, options) for name in options.only])
 
 
