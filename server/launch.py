@@ -25,7 +25,8 @@ def launch(
     """`simulate`, with the workers starting while this process imports and reads the data."""
     folder.check_usable(resume=resume)
     needless = folder.summary_file.exists() or config.training.device != "cpu"
-    with head_start(0 if needless else workers, ray_address, WORKER_IMPORTS):
+    imports = (*WORKER_IMPORTS, "fedpriv.runtime.warm_up")
+    with head_start(0 if needless else workers, ray_address, imports):
         from fedpriv.server.simulation import simulate
 
         if not folder.summary_file.exists():

@@ -156,7 +156,7 @@ def usable_cores() -> int:
 def head_start(
     workers: int | None, address: str | None, imports: Sequence[str]
 ) -> AbstractContextManager[None]:
-    """Start a private Ray for `open_pool` to find, so that its workers import while we do.
+    """Start a private Ray for `open_pool` to find, so that its workers' imports run beside ours.
 
     Only two start unless more are asked for, since the work may not need more.
     """
@@ -186,7 +186,8 @@ def open_pool(
             yield Pool()
         return
     size = workers or min(usable_cores(), most or usable_cores())
-    with ray_session(size, address):
+    # A GPU's driver does not survive a fork.
+    with ray_session(size, address, Workers(imports=() if gpu else imports)):
         if not is_private():
             size = cluster_crew_size(workers, most)
         crew = Crew(size, gpu=gpu, imports=imports)

@@ -1,4 +1,4 @@
-"""Starting or joining Ray without contacting any other host. The one user of Ray's internals."""
+"""Starting or joining Ray without contacting any other host. It leans on Ray's internals."""
 
 import gc
 import logging
@@ -13,7 +13,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ from typing import Any
 from fedpriv import offline
 from fedpriv.errors import FedprivError, InputError, describe, notice
 from fedpriv.lazy import IMPORT_THRESHOLD
-from fedpriv.runtime import patching
+from fedpriv.runtime import bound_process, patching
+from fedpriv.runtime.fork_server import fork_server
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1"
@@ -31,8 +32,9 @@ NO_TPU = {"TPU": 0}
 
 # Opts in to Ray's coming default, of which it would warn on every start.
 _QUIET = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+_LOOPBACK = offline.SILENT | offline.LOOPBACK_ONLY | _QUIET
 _NEEDLESS_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor")
-_BOUND_PROCESS = Path(__file__).with_name("bound_process.py")
+_BOUND_PROCESS = Path(bound_process.__file__)
 # Ray insists on a process. This one waits on the pipe from its parent, and ends with it.
 _IDLE_AGENT = 'sh -c "read line"'
 _NO_PORT = -1
@@ -44,7 +46,7 @@ class Workers:
     """How a private Ray starts its worker processes."""
 
     early: int | None = None  # those started before anything is asked; by default one a CPU
-    imports: Sequence[str] = ()  # what each imports as it starts
+    imports: Sequence[str] = ()  # what each has imported when it starts
     foreign: bool = False  # they run someone else's app, which may use any part of Ray
 
 
@@ -54,7 +56,7 @@ def loopback_only() -> Iterator[None]:
 
     Ray's API server probes cloud metadata addresses whatever its flags say, so it never starts.
     """
-    with patching.environment({**offline.SILENT, **offline.LOOPBACK_ONLY, **_QUIET}):
+    with patching.environment(_LOOPBACK):
         from ray._private import node, ray_constants
 
         skipped = dict.fromkeys(_NEEDLESS_PROCESSES, lambda *_, **__: None)
@@ -100,10 +102,25 @@ def _start(stack: ExitStack, cpus: int, workers: Workers) -> None:
     # The token keeps this machine's other users from running code in the cluster.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     stack.enter_context(patching.environment({**token, _PRIVATE: str(os.getpid())}))
+    folder = stack.enter_context(_session_folder())
+    settings: dict[str, Any] = {
+        "enable_metrics_collection": False,
+        "task_events_report_interval_ms": 0,  # off: only the dashboard would read them
+        "worker_niceness": 0,  # Ray's default starves the workers on a busy machine
+    }
+    forked = 0
+    if sys.platform == "linux" and workers.imports:
+        # Before this process imports Ray, so that the two import side by side.
+        server = fork_server(folder, workers.imports, _LOOPBACK | ONE_THREAD)
+        address = stack.enter_context(server)
+        stack.enter_context(patching.environment({bound_process.FORK_SERVER: address}))
+        # `ray.init` would wait for its early workers, and so for the imports.
+        forked, workers = workers.early or 0, replace(workers, early=0)
+    else:
+        settings["preload_python_modules"] = list(workers.imports)
     stack.enter_context(loopback_only())
     from ray._private import node, services
 
-    folder = stack.enter_context(_session_folder())
     if sys.platform == "linux" and not workers.foreign:
         # Ray would spend a second on a graceful end. Our workers die with it, and hold nothing.
         kill: Any = node.Node.kill_all_processes
@@ -119,12 +136,18 @@ def _start(stack: ExitStack, cpus: int, workers: Workers) -> None:
             resources=dict(NO_TPU),
             include_dashboard=False,
             _temp_dir=folder,
-            _system_config={
-                "enable_metrics_collection": False,
-                "preload_python_modules": list(workers.imports),
-                "worker_niceness": 0,  # Ray's default starves the workers on a busy machine
-            },
+            _system_config=settings,
         )
+    _summon(forked)
+
+
+def _summon(count: int) -> None:
+    """Have Ray start workers in the background: each empty task needs one, and leaves it idle."""
+    import ray
+
+    task = ray.remote(lambda: None).options(scheduling_strategy="SPREAD")
+    for _ in range(count):
+        task.remote()
 
 
 def _start_process(start: Any, workers: Workers, command: list[str], kind: str, **rest: Any) -> Any:

@@ -63,11 +63,13 @@ def test_a_stopped_run_listened_on_loopback_and_leaves_no_process(tmp_path, how)
     )
     try:
         deadline = time.monotonic() + 300
-        while not (folder / "metrics.jsonl").exists():
+        while not ((metrics := folder / "metrics.jsonl").exists() and metrics.read_text()):
             assert run.poll() is None and time.monotonic() < deadline
             time.sleep(0.1)
         family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
         sockets = [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
+        workers = [p for p in family if "ray::_Worker" in "".join(p.cmdline())]
+        parents = [" ".join(worker.parent().cmdline()) for worker in workers]
         (ray_folder,) = {
             word.removeprefix("--temp_dir=")
             for process in family
@@ -81,6 +83,8 @@ def test_a_stopped_run_listened_on_loopback_and_leaves_no_process(tmp_path, how)
         run.kill()
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
     assert len(family) > 4
+    if sys.platform == "linux":  # a library that starts a thread at import would end the forking
+        assert ["fork_server" in parent for parent in parents] == [True, True]
     _, alive = psutil.wait_procs(family, timeout=5)
     assert not [process.name() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
     assert not Path(ray_folder).exists()
