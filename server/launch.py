@@ -1,6 +1,5 @@
 """The way in to a simulation. It imports nothing heavy, so that Ray can start beside torch."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from fedpriv.config import Config
@@ -29,9 +28,6 @@ def launch(
     with head_start(0 if needless else workers, ray_address, imports):
         from fedpriv.server.simulation import simulate
 
-        if not folder.summary_file.exists():
-            # For the report. At the end, the other cores would wait for it.
-            importlib.import_module("matplotlib.figure")
         return simulate(
             config, folder.path, workers=workers, ray_address=ray_address, resume=resume, **options
         )

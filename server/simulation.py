@@ -1,5 +1,6 @@
 """A simulated federation, from its config to its run folder."""
 
+import importlib
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -99,6 +100,7 @@ def simulate(
                 with tensorboard.following(folder, plan.config, on_round) as watcher:
                     server_app, client_app = simulation_apps(session, data, watcher, callbacks)
                     grid = PoolGrid(pool, client_app, plan.nodes)
+                    importlib.import_module("matplotlib.figure")  # the report's, as workers start
                     grid.wait_until_ready()
                     with server_identity() as context:
                         server_app(grid, context)

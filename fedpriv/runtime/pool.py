@@ -158,7 +158,7 @@ def head_start(
 ) -> AbstractContextManager[None]:
     """Start a private Ray for `open_pool` to find, so that its workers' imports run beside ours.
 
-    Only two start unless more are asked for, since the work may not need more.
+    Where they cannot be forked, two start unless more are asked for: the work may need no more.
     """
     if workers == 0 or address is not None or "torch" in sys.modules:
         return nullcontext()

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -38,6 +39,7 @@ _BOUND_PROCESS = Path(bound_process.__file__)
 # Ray insists on a process. This one waits on the pipe from its parent, and ends with it.
 _IDLE_AGENT = 'sh -c "read line"'
 _NO_PORT = -1
+_NODE_SECONDS = 5  # after which Ray's own wait takes over
 _PRIVATE = "FEDPRIV_RAY_OWNER"
 
 
@@ -106,16 +108,17 @@ def _start(stack: ExitStack, cpus: int, workers: Workers) -> None:
     settings: dict[str, Any] = {
         "enable_metrics_collection": False,
         "task_events_report_interval_ms": 0,  # off: only the dashboard would read them
+        # The node often tries its own object store just too early, and would then wait a second.
+        "raylet_client_connect_timeout_milliseconds": 100,
+        "raylet_client_num_connect_attempts": 100,
         "worker_niceness": 0,  # Ray's default starves the workers on a busy machine
     }
-    forked = 0
     if sys.platform == "linux" and workers.imports:
         # Before this process imports Ray, so that the two import side by side.
         server = fork_server(folder, workers.imports, _LOOPBACK | ONE_THREAD)
         address = stack.enter_context(server)
         stack.enter_context(patching.environment({bound_process.FORK_SERVER: address}))
-        # `ray.init` would wait for its early workers, and so for the imports.
-        forked, workers = workers.early or 0, replace(workers, early=0)
+        workers = replace(workers, early=0)  # `ray.init` would wait for them, and for the imports
     else:
         settings["preload_python_modules"] = list(workers.imports)
     stack.enter_context(loopback_only())
@@ -128,7 +131,8 @@ def _start(stack: ExitStack, cpus: int, workers: Workers) -> None:
         stack.enter_context(patching.attributes(node.Node, **at_once))
     _reload_token()
     start = partial(_start_process, services.start_ray_process, workers)
-    with patching.attributes(services, start_ray_process=start):
+    get_node = partial(_get_node, services.get_node)
+    with patching.attributes(services, start_ray_process=start, get_node=get_node):
         _connect(
             stack,
             address="local",
@@ -138,16 +142,17 @@ def _start(stack: ExitStack, cpus: int, workers: Workers) -> None:
             _temp_dir=folder,
             _system_config=settings,
         )
-    _summon(forked)
 
 
-def _summon(count: int) -> None:
-    """Have Ray start workers in the background: each empty task needs one, and leaves it idle."""
-    import ray
+def _get_node(get_node: Any, *arguments: Any) -> Any:
+    """Ray looks for its new node once a second, so being just too early would cost a second."""
+    from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-    task = ray.remote(lambda: None).options(scheduling_strategy="SPREAD")
-    for _ in range(count):
-        task.remote()
+    cluster: Any = internal_kv_get_gcs_client()
+    deadline = time.monotonic() + _NODE_SECONDS
+    while not cluster.get_all_node_info() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return get_node(*arguments)
 
 
 def _start_process(start: Any, workers: Workers, command: list[str], kind: str, **rest: Any) -> Any:
