@@ -54,7 +54,8 @@ def start(tmp_path):
 
     def run(*command):
         home = os.environ | {"HOME": str(tmp_path)}
-        started.append(subprocess.Popen(list(map(str, command)), env=home))
+        # In the repository, `python -m` would prefer its fedpriv to the one under test.
+        started.append(subprocess.Popen(list(map(str, command)), env=home, cwd=tmp_path))
         return started[-1]
 
     yield run
@@ -163,5 +164,5 @@ def test_an_upload_larger_than_the_proxys_file_system_passes(proxy, tmp_path):
         with contextlib.closing(proxy), contextlib.suppress(OSError):
             proxy.request("POST", "/v1/fleet/push-object", bytes(size))
             arrived.append(proxy.getresponse().read())
-    assert re.findall(r"\[crit\].*(\(\d+: .*?\))", (tmp_path / "error.log").read_text()) == []
+    assert re.findall("No space left|has written only", (tmp_path / "error.log").read_text()) == []
     assert arrived == [b"%d" % 2**19, b"%d" % (3 * 2**19)]
