@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fedpriv.learning.changes import Dense
 from fedpriv.learning.job import Job, Step
 from fedpriv.learning.layers import layer_stack
+from fedpriv.learning.precision import blas_product
 
 Tensors = dict[str, Tensor]
 
@@ -41,7 +42,11 @@ def dense_step(
                 continue
             before, name = flow, names[id(layer.weight)]
             change: Dense | None = shared.get(name)
-            flow = before @ (layer.weight.detach() if change else weights[name]).mT
+            if change and before.is_cpu and not before.requires_grad:
+                flow = blas_product(before.flatten(0, 1), layer.weight.detach().T)
+                flow = flow.unflatten(0, before.shape[:2])
+            else:
+                flow = before @ (layer.weight.detach() if change else weights[name]).mT
             if change:
                 flow = change.enter(number, before, flow)
             if layer.bias is not None:

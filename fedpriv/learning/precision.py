@@ -26,9 +26,19 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
-    """leftᵀ·right for long matrices on a CPU, where NumPy's BLAS is up to a quarter quicker."""
+    """leftᵀ·right for long matrices on a CPU. Skipping zeros changes only its rounding."""
+    from fedpriv.numerics import sparse_outer
+
+    pair = left.contiguous().numpy(), right.contiguous().numpy()
+    if sparse_outer.pays(*pair):
+        return torch.from_numpy(sparse_outer.sum_outer(*pair))
+    return blas_product(left.T, right)
+
+
+def blas_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for large matrices on a CPU, where NumPy's BLAS is up to a quarter quicker."""
     with np.errstate(all="ignore"):
-        return torch.from_numpy(left.numpy().T @ right.numpy())
+        return torch.from_numpy(left.numpy() @ right.numpy())
 
 
 @contextmanager

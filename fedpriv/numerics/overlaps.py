@@ -4,7 +4,7 @@ import numpy as np
 
 from fedpriv.numerics.jit import Array, kernel
 
-_STRETCH = 512  # of ten rows, this much fits the nearest cache
+_STRETCH = 1024  # of seven rows, this much fits the nearest cache
 
 
 @kernel
@@ -17,19 +17,20 @@ def add_overlaps(rows: Array, first: int, stops: Array, out: Array) -> None:
             for i in range(first, last + 1, 5):
                 a0, a1, a2 = own[i, part], own[min(i + 1, last), part], own[min(i + 2, last), part]
                 a3, a4 = own[min(i + 3, last), part], own[min(i + 4, last), part]
-                for j in range(min(i + 4, last) + 1):
-                    other = own[j, part]
-                    s0 = s1 = s2 = s3 = s4 = np.float32(0)
-                    for k in range(len(other)):
-                        s0, s1, s2 = (
-                            s0 + a0[k] * other[k],
-                            s1 + a1[k] * other[k],
-                            s2 + a2[k] * other[k],
-                        )
-                        s3, s4 = s3 + a3[k] * other[k], s4 + a4[k] * other[k]
-                    sums = (s0, s1, s2, s3, s4)
+                for j in range(0, min(i + 4, last) + 1, 2):  # ten sums fit the registers
+                    b, c = own[j, part], own[min(j + 1, last), part]
+                    s0 = s1 = s2 = s3 = s4 = t0 = t1 = t2 = t3 = t4 = np.float32(0)
+                    for k in range(len(b)):
+                        s0, t0 = s0 + a0[k] * b[k], t0 + a0[k] * c[k]
+                        s1, t1 = s1 + a1[k] * b[k], t1 + a1[k] * c[k]
+                        s2, t2 = s2 + a2[k] * b[k], t2 + a2[k] * c[k]
+                        s3, t3 = s3 + a3[k] * b[k], t3 + a3[k] * c[k]
+                        s4, t4 = s4 + a4[k] * b[k], t4 + a4[k] * c[k]
+                    with_b, with_c = (s0, s1, s2, s3, s4), (t0, t1, t2, t3, t4)
                     for row in range(min(5, last + 1 - i)):
-                        found[i + row, j] += sums[row]
+                        found[i + row, j] += with_b[row]
+                        if j < last:
+                            found[i + row, j + 1] += with_c[row]
 
 
 @kernel
