@@ -77,27 +77,29 @@ def _compare(shape, ours, theirs) -> tuple[str, ...]:
     return (" × ".join(map(str, shape)), f"{difference:.1e}", *figures)
 
 
+def banking77(folder: Path) -> dict:
+    return {
+        "data.dataset": folder / "banking77-train.csv",
+        "data.test": folder / "banking77-test.csv",
+        "data.text_column": "text",
+        "data.target": "category",
+    }
+
+
 def arms(task: str, folder: Path | None) -> dict[str, tuple[object, dict]]:
     if task in ("fashion", "cifar10"):
         return {"BISR": (f"{task}-scattering", {"data.folder": folder})}
-    data = {"data.dataset": folder}
-    if task == "banking77":
-        data = {
-            "data.dataset": folder / "banking77-train.csv",
-            "data.test": folder / "banking77-test.csv",
-            "data.text_column": "text",
-            "data.target": "category",
-        }
+    data = banking77(folder) if task == "banking77" else {"data.dataset": folder}
     return {
         name: (TEXT, data | keys | {"training.learning_rate": RATES[task][name]})
         for name, keys in NOISES.items()
     }
 
 
-def accuracy(task: str, folder: Path | None, seeds: int, changes: dict, out: Path) -> None:
+def accuracy(task: str, runs: dict, seeds: int, changes: dict, out: Path) -> None:
     logging.getLogger("fedpriv").setLevel(logging.ERROR)
     rows = []
-    for name, (config, keys) in arms(task, folder).items():
+    for name, (config, keys) in runs.items():
         found = []
         for seed in range(seeds):
             place = out / f"{task}-{name.replace(' ', '-')}-{seed}"
@@ -125,7 +127,8 @@ def main() -> None:
         return kymatio(given.folder)
     with tempfile.TemporaryDirectory() as scratch:
         changes = parse_overrides(given.set)
-        accuracy(given.task, given.folder, given.seeds, changes, given.out or Path(scratch))
+        runs = arms(given.task, given.folder)
+        accuracy(given.task, runs, given.seeds, changes, given.out or Path(scratch))
 
 
 if __name__ == "__main__":

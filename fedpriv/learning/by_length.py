@@ -20,6 +20,9 @@ from fedpriv.learning.pieces import Formed, row_writer
 
 
 def own_lengths(batch: Batch) -> Indices:
+    """A window of next tokens shows its padding in its targets."""
+    if batch.data.schema.predicts_tokens:
+        return np.asarray(cut_lengths(batch.targets).max(axis=(1, 2)))
     return np.asarray(cut_lengths(batch.inputs()).max(axis=(0, 2)))
 
 

@@ -92,8 +92,8 @@ class HubModel:
                     total.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
         return total.hexdigest()
 
-    def load(self, *, whole: bool = False) -> Any:
-        """The torch module without its head, in float32 and evaluation mode.
+    def load(self, *, whole: bool = False, next_token: bool = False) -> Any:
+        """The torch module in float32 and evaluation mode, with no head but for the `next_token`.
 
         It must be `whole` where a run names it in place of storing it.
         """
@@ -108,9 +108,8 @@ class HubModel:
             else:
                 # Left open, a config could choose an attention kernel to fetch from the hub.
                 options = {"attn_implementation": "eager", "use_safetensors": True}
-                model, loaded = self._pretrained(
-                    library.AutoModel, output_loading_info=True, **options
-                )
+                kind = library.AutoModelForCausalLM if next_token else library.AutoModel
+                model, loaded = self._pretrained(kind, output_loading_info=True, **options)
                 missing = sorted(name for name in loaded["missing_keys"] if "pooler" not in name)
         if whole and missing:
             raise InputError(
@@ -128,6 +127,11 @@ class HubModel:
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise InputError(f"{self.name} has no tokenizer. Save one in {self.folder}")
         return tokenizer
+
+    def vocabulary(self) -> int:
+        """The tokens that it gives scores for, which may be more than its tokenizer knows."""
+        with self._using("transformers") as library:
+            return int(self._pretrained(library.AutoConfig).get_text_config().vocab_size)
 
     def image_preprocessor(self) -> Callable[[NDArray[np.uint8]], NDArray[np.float32]]:
         """The model's own resizing and scaling, for one image of (channels, height, width)."""

@@ -19,7 +19,7 @@ def cut_lengths(tokens: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 class PaddedModel(nn.Module, ABC):
-    """Its scores for a row do not depend on how much padding follows.
+    """It takes rows of any length, and its scores do not depend on how much padding follows.
 
     It `sorts` a batch's rows by length, unless its caller has cut them already.
     """
@@ -36,10 +36,7 @@ class PaddedModel(nn.Module, ABC):
         for length in np.unique(lengths).tolist():
             rows = torch.from_numpy(np.flatnonzero(lengths == length))
             found = self.scores(tokens[rows, :length])
-            by_position = found.dim() == 3
-            if joined is None:
-                shape = tokens.shape if by_position else tokens.shape[:1]
-                joined = found.new_zeros(*shape, found.shape[-1])
-            joined[(rows, slice(length)) if by_position else rows] = found
+            joined = found.new_zeros(len(tokens), found.shape[1]) if joined is None else joined
+            joined[rows] = found
         assert joined is not None
         return joined

@@ -11,6 +11,10 @@ from fedpriv.learning.features.record import PIXELS, record_of
 from fedpriv.learning.isolation import LibraryModel
 from fedpriv.learning.padding import PADDING, PaddedModel
 
+# A new head must move much further than the base may. All weights share one rate and one noise, so
+# the head's inputs are made larger instead. It is part of what a stored run means.
+_HEAD_GAIN = 8.0
+
 
 def _head(width: int, outputs: int) -> nn.Linear:
     """Zeros, so that training starts from the base's own features and nothing disturbs them."""
@@ -21,7 +25,7 @@ def _head(width: int, outputs: int) -> nn.Linear:
 
 
 def _standardised(vectors: Tensor) -> Tensor:
-    return functional.layer_norm(vectors, vectors.shape[-1:], eps=1e-12)
+    return _HEAD_GAIN * functional.layer_norm(vectors, vectors.shape[-1:], eps=1e-12)
 
 
 class TextModel(LibraryModel, PaddedModel):
@@ -52,6 +56,21 @@ class TextModel(LibraryModel, PaddedModel):
         return scores
 
 
+class LanguageModel(LibraryModel, PaddedModel):
+    """It has its own head. No position sees a later one, so padding needs no mask."""
+
+    sorts = False
+
+    def scores(self, tokens: Tensor) -> Tensor:
+        scores: Tensor = self.base(input_ids=tokens, attention_mask=self._mask(tokens)).logits
+        return scores
+
+    @staticmethod
+    def _mask(tokens: Tensor) -> Tensor:
+        """Without one, transformers looks for padding in the tokens, which `vmap` cannot follow."""
+        return torch.ones(tokens.shape, dtype=torch.int64, device=tokens.device)
+
+
 class ImageModel(LibraryModel):
     """A linear head on timm's pooled features, or on the mean of transformers' last layer."""
 
@@ -70,7 +89,10 @@ def pretrained_model(name: str, schema: Schema) -> LibraryModel:
     record = record_of(schema) if schema.transform else None
     if record is None or not record.prepares_inputs:
         raise InputError(f"the study's data is not prepared for {name}. Name the study's own model")
-    base = hub.find(record.name, record.sha256).load(whole=True).requires_grad_(False)
+    source = hub.find(record.name, record.sha256)
+    base = source.load(whole=True, next_token=schema.predicts_tokens).requires_grad_(False)
+    if schema.predicts_tokens:
+        return LanguageModel(base)
     if record.kind == PIXELS:
         return ImageModel(base, schema.input_shape, schema.outputs)
     encoder = base.get_encoder() if base.config.is_encoder_decoder else base

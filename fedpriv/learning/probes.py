@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError
 from fedpriv.learning.isolation import Snapshot, borrowed_generators, same, seed_generators
+from fedpriv.learning.padding import PaddedModel
 from fedpriv.learning.traits import outputs_of
 
+_FEW_TOKENS = 8  # for a large model that takes any number
 _REMEDY = (
     "which would leak clients' data. Keep it constant: normalise with nn.GroupNorm or "
     "nn.LayerNorm, give an Embedding no max_norm, and start every call from a fresh state"
@@ -27,9 +29,11 @@ def blank_inputs(schema: Schema, *leading: int) -> NDArray[Any]:
     return np.ones((*leading, *schema.input_shape), np.int64 if schema.integer_inputs else "f4")
 
 
-def varied_inputs(schema: Schema) -> list[Tensor]:
+def varied_inputs(model: nn.Module, schema: Schema) -> list[Tensor]:
     """Batches of two rows, from ordinary to extreme. A model may fail on some."""
     blank, rng = blank_inputs(schema, 2), np.random.default_rng(0)
+    if isinstance(model, PaddedModel):
+        blank = blank[:, :_FEW_TOKENS]
     drawn: list[NDArray[Any]]
     if schema.integer_inputs:
         drawn = [rng.integers(0, top, blank.shape) for top in (2, 4, 16, 256)]
@@ -46,7 +50,7 @@ def _output(model: nn.Module, inputs: Tensor) -> Tensor:
 
 def refuse_memory(model: nn.Module, schema: Schema) -> None:
     """Refuse a model that carries something of one batch's inputs over to the next."""
-    snapshot, probes = Snapshot(model), varied_inputs(schema)
+    snapshot, probes = Snapshot(model), varied_inputs(model, schema)
     first: dict[str, Tensor] = {}
     with borrowed_generators():
         for inputs in (probes[0], *probes):
@@ -74,7 +78,7 @@ def refuse_memory(model: nn.Module, schema: Schema) -> None:
 
 def mixes_rows(model: nn.Module, schema: Schema) -> bool:
     """Whether a row's output is seen to depend on the other row of its batch."""
-    snapshot, probes = Snapshot(model), varied_inputs(schema)
+    snapshot, probes = Snapshot(model), varied_inputs(model, schema)
     outputs: list[list[Tensor]] = [[], []]
     with borrowed_generators():
         for other in probes:

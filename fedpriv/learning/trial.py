@@ -97,7 +97,7 @@ def _squashed(model: nn.Module, schema: Schema, output: Tensor, snapshot: Snapsh
         return SIGMOID
     if not _are_probabilities(output):
         return None
-    for inputs in varied_inputs(schema):
+    for inputs in varied_inputs(model, schema):
         try:
             with torch.no_grad(), suppress(Exception):
                 if not _are_probabilities(outputs_of(model, inputs)):

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -37,7 +38,7 @@ def reviews(tmp_path, tiny_models):
     (tmp_path / "config.toml").write_text(
         'seed = 0\n[data]\ndataset = "reviews.csv"\ntext_column = "text"\ntarget = "mood"\n'
         '[model]\nname = "bert"\nmax_tokens = 24\n[model.lora]\nrank = 2\n'
-        "[training]\nrounds = 6\nclients_per_round = 32\nlearning_rate = 1.0\neval_every = 6\n"
+        "[training]\nrounds = 6\nclients_per_round = 32\nlearning_rate = 0.02\neval_every = 6\n"
         '[privacy]\nmechanism = "bisr"\nepsilon = 8.0\nsampling = "fixed"\n'
     )
     return tmp_path / "config.toml"
@@ -48,7 +49,8 @@ def run(source, out, keys=None, **options):
 
 
 def test_lora_trains_from_a_config_and_its_base_is_named_not_stored(reviews, tmp_path, notices):
-    result = run(reviews, tmp_path / "run")
+    keys = {"training.rounds": 9, "training.learning_rate": 0.1, "training.momentum": 0.8}
+    result = run(reviews, tmp_path / "run", keys)
     stored = load_file(tmp_path / "run/model.safetensors")
     assert result.summary["accuracy"] > 0.9 and "loop" not in notices()
     assert all("lora_" in name or name.startswith("head.") for name in stored)
@@ -65,7 +67,25 @@ def test_lora_trains_from_a_config_and_its_base_is_named_not_stored(reviews, tmp
     with pytest.raises(InputError, match="its hash begins"):
         fedpriv.load(tmp_path / "run")
     with pytest.raises(InputError, match="pretrained model has changed"):
-        run(reviews, tmp_path / "run", resume=True)
+        run(reviews, tmp_path / "run", keys, resume=True)
+
+
+def test_a_language_model_learns_the_next_token_with_its_own_tokenizer(reviews, tmp_path, notices):
+    torch.manual_seed(0)
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.3}
+    settings = transformers.GPT2Config(vocab_size=12, bos_token_id=2, eos_token_id=3, **sizes)
+    transformers.GPT2LMHeadModel(settings).save_pretrained(tmp_path / "gpt")
+    hub.find(str(tmp_path / "bert")).tokenizer().save_pretrained(tmp_path / "gpt")
+    keys = {"data.task": "next-token", "data.target": None, "privacy.mechanism": "none"}
+    with pytest.raises(InputError, match=r"no weights for|later tokens"):
+        prepare(load_config(reviews, keys))
+    keys |= {"model.name": tmp_path / "gpt", "model.train": ["*.mlp"], "training.rounds": 12}
+    result = run(reviews, tmp_path / "run", keys | {"training.learning_rate": 0.5})
+    assert result.summary["perplexity"] < 3 and "loop" not in notices()
+    assert fedpriv.load(result.folder).predict(["a film a", "good good"]).tolist() == [
+        "film",
+        "good",
+    ]
 
 
 @pytest.mark.parametrize("alike", [True, False])
@@ -130,7 +150,7 @@ def test_an_image_model_trains_one_block_with_its_batch_norm_frozen(
         "seed": 0,
         "data": {"dataset": tmp_path / "pictures", "image_size": 24},
         "model": {"name": tiny_models / name, "train": [layer], "dropout": True},
-        "training": {"rounds": 3, "clients_per_round": 16, "learning_rate": 0.3},
+        "training": {"rounds": 3, "clients_per_round": 16, "learning_rate": 0.01},
         "privacy": {"mechanism": "none"},
     }
     result = run(config, tmp_path / "run", {"training.augment_flip": True})

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from fedpriv.config import Config
 from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError
-from fedpriv.learning.features.record import Record
+from fedpriv.learning import hub
+from fedpriv.learning.features.record import TOKENS, Record
 
 BYTES, CHARACTERS = "bytes", "characters"
 BUILT_IN = (BYTES, CHARACTERS)
@@ -47,7 +48,23 @@ def _characters(record: Record) -> Tokenizer:
     )
 
 
-TOKENIZERS: dict[str, Callable[[Record], Tokenizer]] = {BYTES: _bytes, CHARACTERS: _characters}
+def _pretrained(record: Record) -> Tokenizer:
+    """A hub model's own. Its mark for a text's start or, failing that, its end comes first."""
+    source = hub.find(record.name, record.sha256)
+    own = source.tokenizer()
+    start = [token for token in (own.bos_token_id, own.eos_token_id) if token is not None][:1]
+    return Tokenizer(
+        source.vocabulary(),
+        lambda text: start + own(text, add_special_tokens=False, verbose=False)["input_ids"],
+        lambda token: str(own.decode([token])),
+    )
+
+
+TOKENIZERS: dict[str, Callable[[Record], Tokenizer]] = {
+    BYTES: _bytes,
+    CHARACTERS: _characters,
+    TOKENS: _pretrained,
+}
 
 
 def choose_tokenizer(config: Config, raw: Schema, asked: Record | None) -> Record | None:
@@ -57,8 +74,12 @@ def choose_tokenizer(config: Config, raw: Schema, asked: Record | None) -> Recor
             "a next-token task reads tokens one by one, and not features of a whole text. Remove "
             "model.features. To use a tokenizer of your own, give its token ids as the data"
         )
+    if raw.text is None and asked is not None:
+        raise InputError(
+            f"{asked.name} takes text, and has its own tokenizer. Set data.text_column"
+        )
     if raw.text is None or asked is not None:
-        return asked if raw.text else None
+        return asked
     window, listed = config.model.max_tokens or _WINDOW, config.data.vocabulary
     if not isinstance(listed, str):
         return Record(kind=BYTES, name=BYTES, max_tokens=window)

@@ -1,0 +1,135 @@
+"""Fine-tuning hub models: LoRA's accuracy and speed on Banking77, and a ResNet's last block.
+
+python benchmarks/fine_tuning.py banking77 FOLDER  # with banking77-{train,test}.csv
+python benchmarks/fine_tuning.py opacus FOLDER     # the same; `make benchmark` installs Opacus
+python benchmarks/fine_tuning.py resnet FOLDER     # with class folders of images
+
+With --out the runs are kept, so a second call goes on from the first.
+"""
+
+import argparse
+import copy
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+from features import NOISES, accuracy, banking77
+from peers import PEERS
+from torch import nn
+
+import fedpriv
+from fedpriv.cli.common import print_table
+from fedpriv.config import load_config, parse_overrides
+from fedpriv.server.preparation import prepare
+
+LORA = Path(__file__).parents[1] / "examples/text/config.toml"
+RATES = {"no noise": 0.5, "BISR": 0.4, "DP-SGD": 0.25}
+RESNET = {
+    "model": {"name": "timm/resnet18.a1_in1k", "train": ["layer4.1"]},
+    "training": {"rounds": 10, "clients_per_round": 100, "learning_rate": 0.2, "eval_every": 10},
+    "privacy": {"mechanism": "none"},
+}
+OPACUS_BATCH, TIMED_ROUNDS = 32, 3
+
+
+def arms(task: str, folder: Path) -> dict[str, tuple[object, dict]]:
+    if task == "resnet":
+        return {"no noise": (RESNET, {"data.dataset": folder})}
+    # In one process, more nodes would only make the batches of like length less full.
+    data = banking77(folder) | {"data.nodes": 1}
+    return {
+        name: (LORA, data | keys | {"training.learning_rate": RATES[name]})
+        for name, keys in NOISES.items()
+    }
+
+
+class Opacus:
+    """DP-SGD on the same module. A physical batch is padded to its longest text."""
+
+    def __init__(self, model: nn.Module, examples, cohort: int, by_length: bool) -> None:
+        from opacus import GradSampleModule
+        from opacus.optimizers import DPOptimizer
+
+        model = copy.deepcopy(model).train()  # as Opacus asks; dropout stays off, as in fedpriv
+        model.sorts = False
+        for layer in model.modules():
+            if isinstance(layer, nn.Dropout):
+                layer.p = 0.0
+        self._model, self._examples, self._cohort = GradSampleModule(model), examples, cohort
+        plain = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0, 0.9)
+        self._optimizer = DPOptimizer(
+            plain, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=cohort
+        )
+        self._rng, self._by_length = np.random.default_rng(0), by_length
+
+    def round(self) -> None:
+        chosen = self._examples.take(self._rng.permutation(len(self._examples))[: self._cohort])
+        tokens, targets = torch.from_numpy(chosen.inputs).long(), torch.from_numpy(chosen.targets)
+        lengths = (tokens >= 0).sum(1)
+        order = lengths.argsort() if self._by_length else torch.arange(len(tokens))
+        batches = order.split(OPACUS_BATCH)
+        for rows in batches:
+            scores = self._model(tokens[rows, : lengths[rows].max()])
+            nn.functional.cross_entropy(scores, targets[rows]).backward()
+            self._optimizer.signal_skip_step(rows is not batches[-1])
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+
+
+def beside_opacus(folder: Path, changes: dict, out: Path) -> None:
+    """Processor time on one thread, in turns round by round. The first round does not count."""
+    sys.path.append(str(PEERS))
+    warnings.filterwarnings("ignore", "Full backward hook")
+    keys = arms("banking77", folder)["DP-SGD"][1] | {"privacy.sampling": "fixed"}
+    keys |= {"training.rounds": TIMED_ROUNDS + 2} | changes
+    task, data = prepare(load_config(LORA, keys))
+    cohort = task.config.training.clients_per_round
+    rivals = {
+        "Opacus": Opacus(task.model, data.examples, cohort, by_length=False),
+        "Opacus, sorted by length": Opacus(task.model, data.examples, cohort, by_length=True),
+    }
+    ends: list[list[float]] = []
+
+    def take_turns(line: dict) -> bool:
+        ends.append([time.process_time()])
+        for rival in rivals.values():
+            rival.round()
+            ends[-1].append(time.process_time())
+        return line["round"] > TIMED_ROUNDS
+
+    fedpriv.run(LORA, keys, out=out / "speed", workers=0, callbacks=[take_turns])
+    turns = np.diff(np.ravel(ends))[len(rivals) :].reshape(TIMED_ROUNDS, -1)
+    print_table(
+        ("simulator", "clients/s", "fedpriv ÷ this"),
+        [
+            (name, f"{cohort / median(own):.1f}", f"{median(own / turns[:, 0]):.2f}")
+            for name, own in zip(("fedpriv", *rivals), turns.T, strict=True)
+        ],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("task", choices=("banking77", "opacus", "resnet"))
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--out", type=Path, help="keep the runs here")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        changes = parse_overrides(given.set)
+        if given.task == "opacus":
+            return beside_opacus(given.folder, changes, Path(scratch))
+        name, runs = f"tuned-{given.task}", arms(given.task, given.folder)
+        accuracy(name, runs, given.seeds, changes, given.out or Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
