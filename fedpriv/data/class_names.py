@@ -58,7 +58,9 @@ def with_named_lists(table: Table, data: Any, target: str) -> Table:
         return table
     meanings = {str(place): name for place, name in enumerate(names)}
     named = [
-        Named(meanings.get(cell_text(item)[0], "") for item in (() if cell is None else cell))
+        Named(
+            meanings.get(cell_text(item)[0], "") for item in np.ravel([] if cell is None else cell)
+        )
         for cell in table.arrays[target]
     ]
     return replace(table, arrays={**table.arrays, target: named})

@@ -81,7 +81,9 @@ def convert_held_out(table: Table, schema: Schema, client_column: str | None = N
 def convert(table: Table, schema: Schema, client_column: str | None) -> Owned:
     """No cell's value is refused: a bad feature counts as missing, and a bad target as none."""
     client_column = client_column or table.client_column
-    by_default = schema.columns is None and (table.arrays or schema.predicts_tokens)
+    by_default = schema.columns is None and (
+        table.arrays or schema.labels or schema.predicts_tokens
+    )
     if client_column is None and by_default and table.has(CLIENTS):
         client_column = CLIENTS
     if client_column is not None:

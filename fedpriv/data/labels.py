@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.data.examples import IGNORED
+from fedpriv.data.store import DiskRow
 from fedpriv.data.tables.categories import categories_from_data, category_codes
 from fedpriv.data.tables.column import cell_text, column_of_cells, is_array
 from fedpriv.data.tables.limits import check_memory
@@ -22,6 +23,7 @@ from fedpriv.data.tables.names import Names, listed, quoted
 from fedpriv.data.tables.numbers import is_missing, is_number
 from fedpriv.data.tables.reading import operator_notice
 from fedpriv.data.tables.table import Table
+from fedpriv.errors import InputError
 
 Marks = NDArray[np.int8]
 
@@ -33,6 +35,7 @@ _SEPARATORS = ",;|\n，、；"
 _ITEM = rf"\s*(?:{_QUOTED}|({{}}[^{_SEPARATORS}]+))"
 _PLAIN_ITEM = re.compile(_ITEM.format(""))
 _DIGITS = re.compile(r"[\d.\s]+")
+_FRACTION = re.compile(r"0\.\d*[1-9]\d*")
 _BITS = {"0": 0, "1": 1, "false": 0, "true": 1, "-1": IGNORED, "": IGNORED, "nan": IGNORED}
 
 
@@ -51,18 +54,20 @@ def without_lists(table: Table, name: str) -> Table:
     return replace(table, arrays={n: cells for n, cells in table.arrays.items() if n != own})
 
 
-def matrix_width(table: Table, name: str) -> int | None:
-    """The number of labels, if the rows all hold that many 0s and 1s."""
-    if (matrix := _matrix(table, name)) is not None:
-        return int(matrix.shape[1]) if np.isin(matrix[matrix > 0], 1).all() else None
-    rows = [row for row in _rows(table, name)[0] if row]
-    return len(rows[0]) if rows and all(_is_bits(row, len(rows[0])) for row in rows) else None
-
-
 def labels_from_data(table: Table, name: str) -> tuple[str, ...]:
-    if width := matrix_width(table, name):
-        return tuple(map(str, range(width)))
+    """Rows that all hold equally many 0s and 1s have that many labels, numbered from 0."""
+    matrix = _matrix(table, name)
+    if matrix is not None and (matrix[matrix > 0] == 1).all():
+        return tuple(map(str, range(matrix.shape[1])))
     rows, which = _rows(table, name)
+    filled = [row for row in rows if row and not is_missing(" ".join(row))]
+    if filled and all(_is_bits(row, len(filled[0])) for row in filled):
+        return tuple(map(str, range(len(filled[0]))))
+    if any(_FRACTION.fullmatch(item) for row in rows if isinstance(row, _Listed) for item in row):
+        raise InputError(
+            f"{table.source}: {quoted(name)} holds fractions, but a label applies or it does not. "
+            "Round them to 0 and 1"
+        )
     if max(map(len, rows)) < 2:
         operator_notice(
             f"no row lists several labels in {quoted(name)}. Put commas, semicolons or | between "
@@ -87,10 +92,17 @@ def from_lists(table: Table, name: str, labels: Sequence[str]) -> Marks:
     """An empty cell has no label. One that says `n/a` or the like is not known."""
     check_memory(table.source, 2 * len(table) * len(labels))
     if (matrix := _matrix(table, name)) is not None and matrix.shape[1] == len(labels):
-        marks = np.where(np.isin(matrix, (0, 1)), matrix.astype(np.float32), IGNORED)
-        if (odd := (matrix > 0) & (marks < 0)).any():
-            _tell(table, odd.any(axis=1), "values other than 0 and 1, which carry no loss")
-        return marks.astype(np.int8)
+        marks = np.where(np.isin(matrix, (0, 1)), matrix == 1, np.int8(IGNORED))
+    else:
+        marks = _from_cells(table, name, labels)
+    if marks.max() < 1:
+        operator_notice(f"{table.source}: no row has a label in {quoted(name)}. Check that column")
+    if (unknown := marks.min(axis=1) < 0).any():
+        _tell(table, unknown, "a missing value, or one besides 0 and 1, which carries no loss")
+    return marks
+
+
+def _from_cells(table: Table, name: str, labels: Sequence[str]) -> Marks:
     rows, which = _rows(table, name, labels)
     codes = _codes(table, name, labels, rows)
     marks, strange = np.zeros((len(rows), len(labels)), np.int8), np.zeros(len(rows), bool)
@@ -105,8 +117,6 @@ def from_lists(table: Table, name: str, labels: Sequence[str]) -> Marks:
             strange[place] = min(found, default=0) < 0
     if strange.any():
         _tell(table, strange[which], f"labels that are ignored, as none of {listed(labels, 6)}")
-    if (unknown := marks.max(axis=1) < 0).any():
-        _tell(table, unknown[which], "a mark for a missing value as their labels, and are left out")
     if len(labels) == 2:
         _check_pairs(table, rows, which)
     return marks[which]
@@ -174,6 +184,7 @@ def _rows(
     """The items of the different cells, and each row's index among those."""
     texts = table.column(name).cells(slice(None))
     cells = table.arrays.get(_array_name(table, name) or "", texts)
+    cells = (np.asarray(cell).tolist() if isinstance(cell, DiskRow) else cell for cell in cells)
     index: dict[Any, int] = {}
     keys = (_of_list(c) if is_array(c) else text for c, text in zip(cells, texts, strict=True))
     which = np.array([index.setdefault(key, len(index)) for key in keys], np.int64)

@@ -218,8 +218,6 @@ def array_schema(
         described, from_data = bounds or Bounds(), False
     elif classes and data.task != "regression":
         described, from_data = Bounds(categories={target: classes}), False
-    elif has_several_labels(data) and (width := labels.matrix_width(table, target)):
-        described, from_data = Bounds({target: (0, width - 1)}), False  # a shape, like the inputs'
     else:
         described, from_data = _target_from_data(data, table, target, _MOST_CLASSES), True
         notice(

@@ -51,6 +51,8 @@ def sequence_examples(table: Table, schema: Schema) -> Examples:
     """Texts as they are, for a tokenizer; token ids in windows."""
     if schema.text is not None:
         texts = np.array(table.column(schema.text).cells(slice(None)), object)
+        if not any(texts):
+            raise InputError(f"{table.source}: {quoted(schema.text)} holds no text. Fill it in")
         return Examples(texts, np.where(texts == "", IGNORED, 0))
     pairs = _pairs(table, schema)
     if sum(np.array_equal(*pair) and len(set(pair[0])) > 1 for pair in pairs) > len(pairs) / 2:
@@ -130,9 +132,12 @@ def _ids_name(table: Table) -> str:
 
 
 def _cells(table: Table, name: str) -> Sequence[Any]:
-    if found := Names(table.arrays).find(name):
-        return list(list(table.arrays.values())[found[0]])
-    return table.column(name).cells(slice(None))
+    """Each row's array or, where it has none, its text."""
+    texts = table.column(name).cells(slice(None)) if table.has(name) else [""] * len(table)
+    if not (found := Names(table.arrays).find(name)):
+        return texts
+    cells = zip(list(table.arrays.values())[found[0]], texts, strict=True)
+    return [text if cell is None else cell for cell, text in cells]
 
 
 def _numbers(cell: Any) -> NDArray[np.float64]:

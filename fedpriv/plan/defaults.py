@@ -12,7 +12,7 @@ from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError, notice
 from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.plan.frozen import Plan
-from fedpriv.plan.rates import default_rate
+from fedpriv.plan.rates import default_rate, learns_language
 from fedpriv.plan.recipe import Recipe, recipe_defaults, recipe_for
 from fedpriv.trust import TRUST_MODELS, resolve_trust
 from fedpriv.trust.seams import PrivacyPlan, Shape, TrustModel
@@ -21,6 +21,7 @@ _MOST_CLIENTS = 2**32 - 1
 _DEFAULT_PASSES = 5
 # Tables are badly conditioned, which momentum suits.
 _TABLE_MOMENTUM = 0.8
+_LANGUAGE_MOMENTUM = 0.9
 # Values that a node should compute in a round, for its message to be worth sending.
 _WORK_PER_NODE = 1.5e7
 _MOST_NODES = 64
@@ -135,6 +136,8 @@ def _momentum(config: Config, recipe: Recipe, schema: Schema | None) -> float | 
     on_gradients = recipe.rule.linear and not recipe.algorithm.sends_change
     if on_gradients and schema and schema.curvature:
         return _TABLE_MOMENTUM
+    if on_gradients and learns_language(config, schema):
+        return _LANGUAGE_MOMENTUM
     return recipe.rule.default_momentum
 
 

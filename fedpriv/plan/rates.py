@@ -2,13 +2,20 @@
 
 import math
 
-from fedpriv.config import Config
+from fedpriv.config import Config, is_pretrained
 from fedpriv.data.examples import Schema
 from fedpriv.plan.recipe import Recipe
 from fedpriv.trust.seams import PrivacyPlan
 
 # How far, in norm, the weights are expected to have to move.
 _DISTANCE = 8.0
+_LANGUAGE_DISTANCE = 128.0
+
+
+def learns_language(config: Config, schema: Schema | None) -> bool:
+    """From scratch, which takes momentum and far longer steps than a classifier."""
+    has_start = is_pretrained(config.model.name) or config.model.weights is not None
+    return schema is not None and schema.predicts_tokens and not has_start
 
 
 def default_rate(
@@ -39,7 +46,8 @@ def default_rate(
         math.sqrt(examples) if recipe.clip.gives_scale and not (schema and schema.curvature) else 1
     )
     norm = size * math.hypot(agreement, privacy.noise_to_signal * rounds**0.5)
-    rate = _DISTANCE * (1 - momentum) / norm / rounds**0.5
+    distance = _LANGUAGE_DISTANCE if learns_language(config, schema) else _DISTANCE
+    rate = distance * (1 - momentum) / norm / rounds**0.5
     if schema and recipe.objective and schema.curvature:
         stable = 1.8 * (1 + momentum) / schema.curvature  # SGD oscillates from a factor of 2
         rate = min(rate * recipe.objective.table_distance, stable)

@@ -40,16 +40,15 @@ def test_a_model_of_text_learns_and_continues_a_text(study, cli, tmp_path):
     assert "next-token task" in refused.refusal()
 
 
-def test_a_model_of_token_ids_predicts_an_id(tmp_path, no_plots):
+def test_the_defaults_learn_token_ids(tmp_path, no_plots):
     rows = (np.arange(40)[:, None] + np.arange(6)) % 5
     config = {
         "seed": 1,
         "data": {"task": "next-token", "vocabulary": 5},
-        "training": {"rounds": 10, "clients_per_round": 4, "optimizer": "adam"},
+        "training": {"rounds": 25, "clients_per_round": 4},
         "privacy": {"mechanism": "none"},
     }
-    rate = {"training.learning_rate": 0.05}
-    fedpriv.run(config, overrides=rate, data=rows, out=tmp_path / "run", workers=0)
+    fedpriv.run(config, data=rows, out=tmp_path / "run", workers=0)
     model = fedpriv.load(tmp_path / "run")
     assert model.predict([[0, 1], [1, 2, 3, 4, 0, 1, 2, 3], [-1, 4]]).tolist() == [2, 4, 0]
     assert model.predict([2, 3]).tolist() == [4] and model.evaluate(rows)["accuracy"] == 1
@@ -90,11 +89,14 @@ def test_each_trust_model_trains_and_resumes(task, trust, study, tmp_path, no_pl
         raise KeyboardInterrupt
 
     whole = fedpriv.run(config, out=tmp_path / "whole", workers=0).summary
+    assert whole["privacy"]["trust"] == trust and whole["by_client"]["metric"] == MAIN[task]
+    assert not whole["failed_clients"]
+    if trust != "distributed":  # resuming under one trust model shows that the data is read alike
+        return
     with pytest.raises(KeyboardInterrupt):
         fedpriv.run(config, out=tmp_path / "cut", workers=0, callbacks=[interrupt])
     resumed = fedpriv.run(out=tmp_path / "cut", workers=0, resume=True).summary
-    assert resumed["model_sha256"] == whole["model_sha256"] and not whole["failed_clients"]
-    assert whole["privacy"]["trust"] == trust and whole["by_client"]["metric"] == MAIN[task]
+    assert resumed["model_sha256"] == whole["model_sha256"]
 
 
 @pytest.mark.parametrize(

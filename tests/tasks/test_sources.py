@@ -101,6 +101,7 @@ COLUMNS, NAMED = {"said": TEXTS, "who": WHO}, {"text_column": "said", "client_co
         (lambda _: pa.table(COLUMNS), NAMED),
         (lambda _: Hub({"text": TEXTS, "client": WHO}), {}),
         (lambda _: {"ann": Hub({"text": TEXTS[:2]}), "bo": Hub({"text": TEXTS[2:]})}, {}),
+        (lambda _: COLUMNS | {"said": [TEXTS[0], "cafe\u0301", TEXTS[2]]}, NAMED),
         (leaf, {}),
         (files, {}),
     ],
@@ -167,6 +168,7 @@ NUMBERED = [[0, 2], [], [1], [0, 1, 2]]
 TABLE = {"a": [1, 2, 3, 4], "tags": LISTS}
 TYPED = TABLE | {"tags": ["art; Sci Fi", "", "law", "['art', 'law', 'sci fi']"]}
 SPREAD = {"a": TABLE["a"], **dict(zip(NAMES, MATRIX.T.tolist(), strict=True))}
+ON_DISK = {"text_column": "text", "memory_mb": 0}
 CLASS_LIST = type("List", (), {"feature": type("ClassLabel", (), {"names": NAMES})})
 
 
@@ -182,13 +184,14 @@ CLASS_LIST = type("List", (), {"feature": type("ClassLabel", (), {"names": NAMES
         (lambda _: (X, MATRIX.astype(bool)), {}),
         (lambda _: list(zip(torch.tensor(X), torch.tensor(MATRIX).float(), strict=True)), {}),
         (lambda _: Hub({"x": X.tolist(), "labels": NUMBERED}, labels=CLASS_LIST), {}),
+        (lambda _: Hub({"text": list("abcd"), "labels": NUMBERED}, labels=CLASS_LIST), ON_DISK),
         (lambda _: {who: (X[own], MATRIX[own]) for who, own in enumerate(([0, 1], [2, 3]))}, {}),
     ],
 )
 def test_labels_become_a_matrix(source, keys, tmp_path):
     dataset, _ = load(source(tmp_path), "multi-label", **keys)
     assert dataset.train.targets.tolist() == MATRIX.tolist()
-    assert dataset.schema.input_shape in ((1,), (2,))
+    assert dataset.schema.input_shape in ((), (1,), (2,))
     assert [str(name).lower() for name in dataset.schema.classes] in (NAMES, ["0", "1", "2"])
 
 
@@ -227,7 +230,7 @@ def test_a_cell_of_labels_reads_the_same_among_any_others(chosen):
 
 def test_each_way_to_list_labels_is_read(notices):
     assert [(cell, marks([cell])[0]) for cell, _ in EXPECTED] == EXPECTED
-    assert "labels that are ignored" in notices() and "are left out" in notices()
+    assert "labels that are ignored" in notices() and "carries no loss" in notices()
     assert marks([[0, 1], [0]], ("a", "b")) == [[0, 1], [1, 0]] and "[1, 1]" in notices()
     assert marks(["Arts, crafts", "law, arts, crafts"], ("arts, crafts", "law")) == [[1, 0], [1, 1]]
 
@@ -246,9 +249,11 @@ def test_a_label_that_is_not_known_is_marked(notices):
         (COLUMNS, "next-token", {"text_column": "said", "target": "who"}, "Remove data.target"),
         (COLUMNS, "next-token", {"text_column": "said", "vocabulary": 9}, "rows are texts"),
         (COLUMNS, "next-token", {**NAMED, "model": {"features": "scattering"}}, "model.features"),
+        ({"text": ["", None]}, "next-token", {}, "holds no text"),
         ({"x": IDS}, "next-token", {}, "set data.vocabulary"),
         ({"x": IDS}, "next-token", {"vocabulary": 10}, "Set model.max_tokens"),
         ({"x": PADDED}, "next-token", {"vocabulary": 3}, "ids from 0 to 2"),
+        ((X, MATRIX / 2), "multi-label", {}, "Round them"),
         (SPREAD, "regression", {"label_columns": NAMES}, "multi-label"),
         (SPREAD, None, {"label_columns": ["art", "Art"]}, "twice"),
         (SPREAD, None, {"label_columns": ["art", "lawn"]}, "nearest is 'law'"),

@@ -1,5 +1,6 @@
 """The tokenizers of a next-token task. Each is public: none learns anything from clients' text."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,11 +31,16 @@ class Tokenizer:
     decode: Callable[[int], str]
 
 
+def _composed(text: str) -> str:
+    """Some systems store an accent apart from its letter."""
+    return unicodedata.normalize("NFC", text)
+
+
 def _bytes(record: Record) -> Tokenizer:
     """UTF-8. The byte 0, which no text holds, marks the start."""
     return Tokenizer(
         256,
-        lambda text: np.frombuffer(b"\0" + text.encode(errors="replace"), np.uint8),
+        lambda text: np.frombuffer(b"\0" + _composed(text).encode(errors="replace"), np.uint8),
         lambda token: bytes([token]).decode(errors="backslashreplace") if token else "",
     )
 
@@ -44,7 +50,7 @@ def _characters(record: Record) -> Tokenizer:
     names = ["", "\ufffd", *(record.characters or "")]
     ids = {name: token for token, name in enumerate(names)}
     return Tokenizer(
-        len(names), lambda text: [0, *(ids.get(c, 1) for c in text)], names.__getitem__
+        len(names), lambda text: [0, *(ids.get(c, 1) for c in _composed(text))], names.__getitem__
     )
 
 
@@ -83,5 +89,5 @@ def choose_tokenizer(config: Config, raw: Schema, asked: Record | None) -> Recor
     window, listed = config.model.max_tokens or _WINDOW, config.data.vocabulary
     if not isinstance(listed, str):
         return Record(kind=BYTES, name=BYTES, max_tokens=window)
-    characters = "".join(dict.fromkeys(listed))
+    characters = "".join(dict.fromkeys(_composed(listed)))
     return Record(kind=CHARACTERS, name=CHARACTERS, max_tokens=window, characters=characters)
