@@ -70,6 +70,15 @@ class SharesScale(Wrapper):
         return self.real.encode(x * np.linalg.norm(x[0]), rng)
 
 
+class SeedEachCall(Wrapper):
+    def __init__(self, dim, epsilon, seed):
+        super().__init__(dim, epsilon)
+        self.seed = seed
+
+    def encode(self, x, rng):
+        return self.real.encode(x, np.random.default_rng(self.seed))
+
+
 class SeedOnce(Wrapper):
     """Its coins never repeat within a run, but the server can draw them too."""
 

@@ -13,6 +13,7 @@ import pytest
 
 from fedpriv.runtime import bound_process
 from fedpriv.runtime.fork_server import fork_server
+from fedpriv.runtime.ray_launcher import ONE_THREAD
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers fork on Linux only")
 
@@ -51,7 +52,7 @@ def start(address, word, job="01000000"):
 
 def test_workers_are_warm_and_their_own_and_die_with_the_server(folder, monkeypatch):
     monkeypatch.syspath_prepend("the-servers-alone")
-    with fork_server(folder, ["numpy.random"], {}) as address:
+    with fork_server(folder, ["numpy.random"], ONE_THREAD) as address:
         first, second = start(address, "first"), start(address, "second")
         workers = [psutil.Process(seen["pid"]) for seen in (first, second)]
         assert not start(address, "another", job="02000000")["warm"]
