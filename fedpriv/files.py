@@ -4,7 +4,6 @@ import codecs
 import csv
 import io
 import json
-import math
 import os
 import re
 import tomllib
@@ -14,16 +13,8 @@ from typing import Any
 
 from fedpriv.errors import FedprivError, InputError
 
-# Among those that fit, the lowest wins. The library's own ranking takes some valid UTF-8, such as
-# AÇÃO, for Windows-1252, and short files for UTF-16.
-_ENCODING_RANKS = {
-    "utf_32": 0,
-    "utf_16": 1,
-    "utf_16_le": 2,
-    "utf_16_be": 2,
-    "utf_8": 3,
-    "cp1252": 4,
-}
+# Left free, the library takes French and Spanish for Central European text.
+_ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _TOML_REMEDIES = (
     (r"^(```|~~~)", "Remove the Markdown fence"),
     (r"[^\S \t]|[\u200b\ufeff]", "Retype the line: it holds a no-break or invisible space"),
@@ -33,27 +24,17 @@ _TOML_REMEDIES = (
 )
 
 
-def likely_encoding(raw: bytes, *, legacy: bool = True) -> str | None:
-    """Unicode or, if `legacy`, Windows-1252. Left free, the library reads French as Czech."""
-    from charset_normalizer import from_bytes
+def likely_encoding(raw: bytes) -> str:
+    """Unicode or Windows-1252. The library names none for text with many control characters."""
+    import chardet
 
-    # Any text of even length is valid UTF-16, so without a mark it takes many zero bytes to count.
-    wide = 4 * raw[:256].count(0) > len(raw[:256])
-    candidates = [
-        name
-        for name in _ENCODING_RANKS
-        if (legacy or name != "cp1252") and (wide or not name.endswith(("le", "be")))
-    ]
-    fitting = from_bytes(
-        raw, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
-    )
-    names = [name for match in fitting for name in match.could_be_from_charset]
-    return codecs.lookup(min(names, key=_ENCODING_RANKS.__getitem__)).name if names else None
+    found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)
+    return codecs.lookup(found["encoding"] or "cp1252").name
 
 
 def decode_text(raw: bytes, encoding: str | None = None) -> str:
     """Every line ends in a newline, and a bad byte becomes U+FFFD."""
-    text = raw.decode(encoding or likely_encoding(raw) or "utf-8", errors="replace")
+    text = raw.decode(encoding or likely_encoding(raw), errors="replace")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -229,7 +229,6 @@ def test_a_broken_file_is_refused_with_its_cause(load, content, message):
 
 TEXTS = [
     "a,b\n1,€5\n2,£3\n",
-    "x,y\n1,a\0\n2,é\n",
     "id,age,name\n1,23,abc\n2,45,abc\n3,78,AÇÃO\n",
     "t;y\n°;±\n½;µ\n",
     "prénom,ville\nHélène,Besançon\nFrançois,Orléans\n",
@@ -242,6 +241,23 @@ def test_the_likely_encoding_gives_the_text_back(encoding):
     for text in (text + end for text in TEXTS for end in ("", "\n")):
         raw = text.encode(encoding)
         assert raw.decode(likely_encoding(raw)) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text.replace("\n", "\0\n", 1),
+        lambda text: text.replace(",", "\0\0\0,"),
+        lambda text: text + "\0" * 512,
+        lambda text: text + "\x1a",
+    ],
+    ids=["stray zero", "padded cells", "padded end", "end mark"],
+)
+def test_control_characters_do_not_change_the_likely_encoding(encoding, damage):
+    text = damage("prénom,ville\n" + "Hélène,Besançon\nFrançois,Orléans\n" * 50)
+    raw = text.encode(encoding)
+    assert raw.decode(likely_encoding(raw)) == text
 
 
 def test_a_guessed_encoding_is_a_caveat_and_a_legacy_one_a_notice(load, notices):

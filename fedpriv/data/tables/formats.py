@@ -145,16 +145,10 @@ def decoded(source: str, raw: bytes, reading: Reading) -> tuple[str, tuple[str, 
     encoding = reading.options.encoding or ("utf-8" if reading.on_node else None)
     remedy, caveats = f"set {reading.how_to_set('encoding = ...')}", []
     if encoding is None:
-        trained = reading.trained_encoding
-        if reading.first_edition:
-            encoding = released_encoding_of(raw)
-        else:
-            encoding = likely_encoding(raw, legacy=trained is None) or trained
-        if encoding is None:
-            raise InputError(
-                f"{source} is neither Unicode nor Windows-1252. If it is text, {remedy}"
-            )
-        if not codecs.lookup(encoding).name.startswith("utf"):
+        encoding = (released_encoding_of if reading.first_edition else likely_encoding)(raw)
+        if encoding == "cp1252" and not reading.first_edition:
+            encoding = reading.trained_encoding or encoding
+        if not (codecs.lookup(encoding).name.startswith("utf") or raw.isascii()):
             notice(
                 f"{source} is not valid Unicode, and was read as {encoding}. To choose, {remedy}"
             )
