@@ -15,6 +15,7 @@ from fedpriv.data.images import load_digits
 from fedpriv.errors import InputError
 from fedpriv.learning.features import cache
 from fedpriv.learning.features.kinds import choose
+from fedpriv.learning.features.record import Record
 from fedpriv.learning.features.transform import Transform
 
 pytestmark = pytest.mark.usefixtures("feature_cache")
@@ -72,6 +73,17 @@ def test_an_images_features_do_not_depend_on_other_images(tiny_models, name):
     assert not np.allclose(together[1], together[2])
     assert together.shape[1:] == transform.schema.input_shape
     assert Schema.from_json(json.loads(json.dumps(transform.schema.to_json()))).raw == IMAGES
+
+
+def test_colour_is_scattered_apart_from_brightness():
+    greys = PIXELS[:, :1].repeat(3, axis=1)
+    transform = transform_of("scattering", IMAGES)
+    assert np.abs(transform(greys)[:, 81:]).max() < 1e-3 < transform(greys)[:, :81].std()
+    assert transform(PIXELS)[:, 81:].std() > 0.5
+
+    # A stored record that does not ask for that keeps red, green and blue.
+    planes = np.split(Transform(Record(kind="scattering", name="scattering"), IMAGES)(greys), 3, 1)
+    assert np.array_equal(planes[0], planes[2]) and planes[2].std() > 0.5
 
 
 def test_a_failure_blanks_one_example_and_moves_no_other(own, notices):

@@ -29,7 +29,8 @@ def choose(config: Config, raw: Schema) -> Record | None:
     if name is None:
         return None
     if name == SCATTERING:
-        return Record(kind=SCATTERING, name=name)
+        coloured = _image_shape(name, raw)[0] == 3
+        return Record(kind=SCATTERING, name=name, opponent_colours=coloured or None)
     if plugins.is_reference(name):
         return Record(kind=FUNCTION, name=name)
     if not hub.is_hub_name(name):
@@ -65,7 +66,7 @@ def _as_pixels(example: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.uint
 
 
 def _scattering(record: Record, raw: Schema) -> PerExample:
-    from fedpriv.learning.features.scattering import SMALLEST_SIDE, Scattering, normalised
+    from fedpriv.learning.features.scattering import SMALLEST_SIDE, Scattering, normalised, opponent
 
     shape = _image_shape(record.name, raw)
     if min(shape[1:]) < SMALLEST_SIDE:
@@ -78,8 +79,11 @@ def _scattering(record: Record, raw: Schema) -> PerExample:
     def features(image: NDArray[Any]) -> NDArray[Any]:
         # Pixels from 0 to 1 train a little better than standardised ones.
         pixels = image / np.float32(255) if image.dtype == np.uint8 else raw.prepare(image)
+        planes = pixels.reshape(shape)
+        if record.opponent_colours:
+            planes = opponent(planes)
         # Normalised values are small, so half precision loses little, and halves the cache.
-        return normalised(scatter(pixels.reshape(shape))).astype(np.float16)
+        return normalised(scatter(planes)).astype(np.float16)
 
     return features
 

@@ -28,6 +28,7 @@ class Record(BaseModel):
     sha256: str | None = None  # of a pretrained model's files
     max_tokens: int | None = None
     characters: str | None = None  # of a tokenizer that knows only those
+    opponent_colours: bool | None = None  # scattered in place of red, green and blue
 
     @property
     def prepares_inputs(self) -> bool:

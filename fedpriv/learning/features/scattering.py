@@ -13,6 +13,7 @@ SMALLEST_SIDE = 8
 _GROUPS = 27
 _WIDTH, _FREQUENCY, _SLANT = 0.8, 3 * np.pi / 4, 4 / ANGLES
 _COPIES = np.arange(-2, 3)  # of a filter, which are summed to make it periodic
+_OPPONENT = np.array([[1, 1, 1], [1, 0, -1], [1, -2, 1]]) / np.sqrt([[3], [2], [6]])
 
 Floats = NDArray[np.float32]
 
@@ -52,6 +53,11 @@ class Scattering:
         left, right = self._blur[step]
         narrow = planes.reshape(-1, planes.shape[-1]) @ right
         return left @ narrow.reshape(len(planes), -1, right.shape[1])
+
+
+def opponent(image: Floats) -> Floats:
+    """Brightness and two colour contrasts. Red, green and blue would scatter almost alike."""
+    return np.asarray(np.einsum("oc,chw->ohw", _OPPONENT, image), np.float32)
 
 
 def normalised(channels: Floats) -> Floats:
