@@ -82,7 +82,7 @@ def test_links_lead_somewhere(page):
 def test_every_key_preset_command_and_public_name_is_documented():
     wanted = {
         "config.md": [
-            *(key.rpartition(".")[2] for key in config._known_keys()),
+            *(key.rpartition(".")[2] for key in config._checking._known_keys()),
             *config.preset_names(),
         ],
         "commands.md": typer.main.get_command(build()).commands,

@@ -9,7 +9,7 @@ def test_a_truncated_file_is_not_reported_as_an_interruption(cli, monkeypatch):
     def truncated():
         raise EOFError("Ran out of input")
 
-    monkeypatch.setattr(config, "preset_names", truncated)
+    monkeypatch.setattr(config._loading, "preset_names", truncated)
     outcome = cli("run", "digits-sstq")
     assert outcome.status == 1 and "EOFError: Ran out of input" in outcome.err
 
@@ -22,7 +22,7 @@ def test_json_is_alone_on_standard_output_whoever_else_prints(capfd, monkeypatch
         os.write(1, b"from compiled code")
         return names
 
-    monkeypatch.setattr(config, "preset_names", talkative)
+    monkeypatch.setattr(config._loading, "preset_names", talkative)
     assert main(["presets", "--json"]) == 0
     out, err = capfd.readouterr()
     assert json.loads(out) and "from Python" in err and "from compiled code" in err
