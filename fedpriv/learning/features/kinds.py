@@ -29,7 +29,7 @@ def choose(config: Config, raw: Schema) -> Record | None:
     if name is None:
         return None
     if name == SCATTERING:
-        coloured = _image_shape(name, raw)[0] == 3
+        coloured = raw.input_shape[:-2] == (3,)
         return Record(kind=SCATTERING, name=name, opponent_colours=coloured or None)
     if plugins.is_reference(name):
         return Record(kind=FUNCTION, name=name)
