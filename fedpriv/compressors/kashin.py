@@ -97,13 +97,16 @@ def public_frame(dim: int, seed: int, round_number: int) -> Frame:
     return Frame(size, positions, 1.0 - 2.0 * flipped[positions], *masks)
 
 
-@kernel
 def gaussian_stretch(bound: float) -> float:
     """The factor that restores the gain which clipping at `bound` takes from a standard normal."""
-    stretch = 1.0
+    gain = 1.0
     for _ in range(STRETCH_ITERATIONS):
-        stretch = 1 / math.erf(bound / (stretch * math.sqrt(2)))
-    return stretch
+        gain = math.erf(bound / (math.sqrt(2) / gain))  # in this order, numba rounds as Python does
+    return 1 / gain
+
+
+# Planning calls the plain function, as a process's first kernel takes long to load.
+_compiled_stretch = kernel(gaussian_stretch)
 
 
 @kernel
@@ -124,7 +127,7 @@ def _sample(
         if norm < 1e-15:
             values[row] = 0.0
             continue
-        step = gaussian_stretch(bound / norm)
+        step = _compiled_stretch(bound / norm)
         _place(clipped, occupied, flipped, step, target, work)
         # The dual is `weight`·`base`. It starts as a multiple of the target, and is not stored.
         base, weight, previous, before = target, step, target, norm**2
