@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedpriv.errors import PayloadError
@@ -14,10 +14,30 @@ Handler = Callable[[Request, Vector], Mapping[str, Record]]
 
 
 def read_request(message: Message) -> tuple[Request, Vector]:
+    request, arrays = _parts(message)
+    return request, flatten(array.numpy() for array in arrays)
+
+
+def _parts(message: Message) -> tuple[Request, list[Array]]:
     record, arrays = message.content.get(RECORD_KEY), message.content.get(WEIGHTS_KEY)
     if not isinstance(record, ConfigRecord) or not isinstance(arrays, ArrayRecord):
         raise PayloadError("the message holds no fedpriv request: use one of fedpriv's strategies")
-    return Request.from_record(record), flatten(array.numpy() for array in arrays.values())
+    return Request.from_record(record), list(arrays.values())
+
+
+class _Reader:
+    """Decodes a round's weights once for all the nodes that this process serves, as read-only."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[list[bytes], Vector] | None = None
+
+    def __call__(self, message: Message) -> tuple[Request, Vector]:
+        request, arrays = _parts(message)
+        encoded, latest = [array.data for array in arrays], self._latest
+        if latest is None or latest[0] != encoded:
+            self._latest = latest = encoded, flatten(array.numpy() for array in arrays)
+            latest[1].flags.writeable = False
+        return request, latest[1]
 
 
 def reply_to(message: Message, records: Mapping[str, Record]) -> Message:
@@ -27,10 +47,10 @@ def reply_to(message: Message, records: Mapping[str, Record]) -> Message:
 
 def build_client_app(handler: Handler) -> ClientApp:
     """An app that answers training requests. It has no way to evaluate or to be queried."""
-    app = ClientApp()
+    app, read = ClientApp(), _Reader()
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        return reply_to(message, handler(*read_request(message)))
+        return reply_to(message, handler(*read(message)))
 
     return app

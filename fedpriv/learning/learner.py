@@ -38,13 +38,19 @@ class Learner:
         self.methods = choose_methods(self.job)
         self.dim = self.job.dim
         self._buffer = torch.empty(0)
+        self._loaded: Vector | None = None
         # Once it has freed a block this large, glibc keeps smaller ones for reuse. Until then it
         # returns a step's temporaries to the system, and every step pays to fault them in again.
         np.empty(_KEPT_BYTES, np.uint8)
 
     def load(self, weights: Vector) -> None:
+        """A read-only vector that was the last to be loaded costs nothing."""
+        if weights is self._loaded:
+            return
+        self._loaded = None
         set_weights(self.job.model, weights)
         self.job.snapshot.accept_weights()
+        self._loaded = None if weights.flags.writeable else weights
 
     def train(
         self,

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from fedpriv.numerics.rounding import grid_step, to_grid
 from fedpriv.trust.seams import (
@@ -27,11 +27,17 @@ if TYPE_CHECKING:
 _ROUNDING = 1e-6
 
 
-def clipped_sum(train: Train, slots: Indices, clip: float, dim: int) -> NDArray[np.float64]:
-    total = np.zeros(dim)
-    for updates, _ in train(slots):
-        total += updates.clipped_sum(clip)
-    return total
+def clipped_sum(
+    train: Train, slots: Indices, clip: float, dim: int, dtype: DTypeLike = np.float64
+) -> NDArray[Any]:
+    """Batches are added in float64, whatever the result's `dtype`."""
+    sums = (updates.clipped_sum(clip) for updates, _ in train(slots))
+    if (total := next(sums, None)) is None:
+        return np.zeros(dim, dtype)
+    for own in sums:
+        total = total.astype(np.float64, copy=False)
+        total += own
+    return total.astype(dtype, copy=False)
 
 
 @dataclass(frozen=True)
@@ -45,8 +51,8 @@ class PlainSumNode(NodeSide):
         return self.cost
 
     def answer(self, request: Request, train: Train, membership: Membership | None) -> Reply:
-        total = clipped_sum(train, request.named, request.terms.encoding.clip, self.dim)
-        return Reply(request.round, total.astype("<f4").tobytes())
+        total = clipped_sum(train, request.named, request.terms.encoding.clip, self.dim, "<f4")
+        return Reply(request.round, total.tobytes())
 
 
 @dataclass(frozen=True)
