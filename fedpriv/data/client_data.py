@@ -32,11 +32,27 @@ class Batch:
 
     def inputs(self, steps: slice = slice(None), examples: int | None = None) -> NDArray[Any]:
         """Shaped (steps, clients, examples, ...), so that a step's inputs lie together."""
+        return self.data.schema.prepare(self._stored(steps, examples))
+
+    def write_inputs(self, step: int, out: NDArray[np.float32]) -> None:
+        """Puts one step's `inputs` into a contiguous array."""
+        stored, schema = self._stored(slice(step, step + 1)), self.data.schema
+        if not (schema.shift and stored.dtype == np.uint8):
+            with np.errstate(over="ignore"):
+                out.reshape(stored.shape)[...] = schema.prepare(stored) if schema.shift else stored
+            return
+        from fedpriv.numerics.standardise import standardise
+
+        shift, scale = (np.array(part, np.float32) for part in (schema.shift, schema.scale))
+        shape = self.rows[:, step].size, len(shift), -1
+        standardise(stored.reshape(shape), shift, 1 / scale, out.reshape(shape))
+
+    def _stored(self, steps: slice, examples: int | None = None) -> NDArray[Any]:
         rows = np.ascontiguousarray(self.rows[:, steps, :examples].swapaxes(0, 1))
         stored, augmentation = self.data.examples.inputs, self.data.augmentation
         is_random = isinstance(stored, DiskArray) and stored.redraws is not None
         if not (is_random or augmentation):
-            return self.data.schema.prepare(stored[rows])
+            return stored[rows]
         seeds = example_seeds(self.seeds, np.arange(self.rows.shape[1])[steps], rows.shape[2])
         if isinstance(stored, DiskArray) and is_random:
             from fedpriv.data.items import borrowed_streams
@@ -46,7 +62,7 @@ class Batch:
                 found = stored.drawn(rows, seeds, real)
         else:
             found = stored[rows]
-        return self.data.schema.prepare(augmentation(found, seeds) if augmentation else found)
+        return augmentation(found, seeds) if augmentation else found
 
     def take(self, clients: NDArray[Any]) -> "Batch":
         fields = ("rows", "targets", "shares", "sizes", "seeds")

@@ -17,8 +17,10 @@ from torch.nn import functional
 from fedpriv.data.client_data import Batch
 from fedpriv.learning.changes import Dense, Embedded, Whole
 from fedpriv.learning.dense_stack import dense_layers, dense_step
+from fedpriv.learning.first_layer import FirstDense
 from fedpriv.learning.interception import Interceptor, Site, Survey
 from fedpriv.learning.job import Job, Step, Trained
+from fedpriv.learning.relu_stack import is_relu_classifier, relu_updates
 
 Tensors = dict[str, Tensor]
 Pasts = dict[str, tuple[Tensor, Tensor]]
@@ -45,6 +47,8 @@ class Batched:
                 size > _LARGE and steps >= _FEWEST_FACTORED_STEPS
             ):
                 self._sites[name], self.capacity = site, min(self.capacity, steps)
+        self._first = self._first_site()
+        self._compiled = [*self._sites] == [self._first] and is_relu_classifier(job, self._layers)
         self.copied = job.dim - sum(job.weights[name].numel() for name in self._sites)
         self.values = 4 * self.copied + sum(
             self.capacity * site.rows * sum(job.weights[name].shape[not site.dense :])
@@ -52,19 +56,35 @@ class Batched:
             for name, site in self._sites.items()
         )
 
+    def _first_site(self) -> str | None:
+        """The weight that can be a `FirstDense`."""
+        job = self._job
+        if not self._layers or job.device != "cpu" or job.algorithm.most_steps == 1:
+            return None
+        weight = getattr(self._layers[0], "weight", None)
+        return next((name for name in self._sites if job.weights[name] is weight), None)
+
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Trained:
+        return relu_updates(self._job, batch) if self._compiled else self._with_torch(batch)
+
+    def _with_torch(self, batch: Batch) -> Trained:
         job, algorithm, steps = self._job, self._job.algorithm, batch.steps
-        shared = {
+        shared: dict[str, Any] = {
             name: (Dense if site.dense else Embedded)(job.weights[name], site, algorithm, steps)
             for name, site in self._sites.items()
+            if name != self._first
         }
+        each_step = job.steps(batch)
+        if self._first:
+            shared[self._first] = first = FirstDense(job.weights[self._first], algorithm, batch)
+            each_step = map(Step, first.inputs, *(part.unbind(1) for part in job.labels(batch)))
         copies = {name: Whole(algorithm, steps) for name in job.weights if name not in shared}
         seeds = batch.seeds.tolist() if self._dropouts else []
         streams = [torch.Generator().manual_seed(seed) for seed in seeds]
         losses, counts = torch.zeros(len(batch), device=job.device), job.tensor(steps)
         try:
-            for number, step in enumerate(job.steps(batch)):
+            for number, step in enumerate(each_step):
                 weights = {name: job.weights[name].detach() for name in copies}
                 for name in copies if number else ():
                     weights[name] = weights[name].add(copies[name].moved, alpha=algorithm.rate)
@@ -78,7 +98,7 @@ class Batched:
         finally:
             if not self._layers:
                 job.snapshot.restore()
-        changes: dict[str, Whole | Dense | Embedded] = {**copies, **shared}
+        changes = copies | shared
         return Trained([changes[name].piece() for name in job.weights], losses / counts)
 
     def _step(

@@ -8,13 +8,14 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from fedpriv.data.partitions import Indices
 from fedpriv.learning.algorithms import ClientAlgorithm
 from fedpriv.learning.interception import Site
-from fedpriv.learning.pieces import Factored, Formed, Piece, Scattered, overlaps
+from fedpriv.learning.pieces import Factored, Formed, Piece, Scattered
 
 
 class Whole:
@@ -45,68 +46,94 @@ class Whole:
         return Formed(self.moved.reshape(len(self._steps), -1) * self._algorithm.gain)
 
 
+class Slopes:
+    """The loss's slope at a dense layer's outputs, shaped (clients, examples so far, outputs).
+
+    Momentum and the proximal term only weigh the earlier steps differently.
+    """
+
+    def __init__(
+        self, weight: Tensor, rows: int, algorithm: ClientAlgorithm, steps: Indices
+    ) -> None:
+        self._algorithm, self._steps, self._rows = algorithm, steps, rows
+        self.most_steps = max(1, int(steps.max()))
+        self._response = algorithm.response(self.most_steps)
+        # Rounding can follow alignment, so every client starts on a multiple of 64 bytes.
+        self.length = self.most_steps * rows
+        multiple = 1 if algorithm.most_steps == 1 else 16 // math.gcd(16, *weight.shape)
+        room = multiple * math.ceil(self.length / multiple)
+        self.values = weight.new_empty(len(steps), room, len(weight))
+        self.values[:, self.length :] = 0
+
+    def rows_of(self, step: int) -> slice:
+        return slice(step * self._rows, (step + 1) * self._rows)
+
+    def note(self, step: int, slopes: Tensor) -> None:
+        self.values[:, self.rows_of(step)] = slopes.reshape(len(slopes), self._rows, -1)
+
+    def _by_row(self, by_step: NDArray[np.float64]) -> Tensor:
+        return torch.from_numpy(by_step.repeat(self._rows, -1)).to(self.values)
+
+    def effects(self, step: int) -> Tensor:
+        """How far each earlier example's gradient has moved the weights by this step."""
+        return self._by_row(-self._algorithm.rate * self._response[:step][::-1])
+
+    def final(self) -> Tensor:
+        """The update's left factor, with zeros after a client's last step. Call it once."""
+        ages = (self._steps[:, None] - 1 - np.arange(self.most_steps)).clip(min=0)
+        effects = self._by_row(-self._algorithm.gain * self._response[ages])
+        self.values[:, : self.length] *= effects[..., None]
+        for client in np.flatnonzero(self._steps < self.most_steps):
+            self.values[client, self._steps[client] * self._rows :] = 0
+        return self.values
+
+
 class Dense:
     """A dense layer's change as Σ slope ⊗ input, over the examples so far.
 
     Its output for a new x is W·x − rate·Σ slope·⟨input, x⟩, so all clients share one product
-    with W. Momentum and the proximal term only weigh the earlier steps differently.
+    with W.
     """
 
     def __init__(
         self, weight: Tensor, site: Site, algorithm: ClientAlgorithm, steps: Indices
     ) -> None:
         self._algorithm, self._steps, self._rows = algorithm, steps, site.rows
-        self._response = algorithm.response(max(1, steps.max()))
-        # Rounding can follow alignment, so every client starts on a multiple of 64 bytes.
-        length = len(self._response) * site.rows
-        multiple = 1 if algorithm.most_steps == 1 else 16 // math.gcd(16, *weight.shape)
-        room = multiple * math.ceil(length / multiple)
-        self._slopes, self._inputs = (weight.new_empty(len(steps), room, n) for n in weight.shape)
-        self._slopes[:, length:], self._inputs[:, length:] = 0, 0
-        self._overlaps: Tensor | None = None
-
-    def _weighed(self, by_step: np.ndarray[tuple[int, ...], np.dtype[np.float64]]) -> Tensor:
-        weights = torch.from_numpy(by_step.repeat(self._rows, -1)).to(self._slopes)
-        return self._slopes[:, : weights.shape[-1]] * weights[..., None]
+        self._slopes = Slopes(weight, site.rows, algorithm, steps)
+        self._inputs = weight.new_empty(*self._slopes.values.shape[:2], weight.shape[1])
+        self._inputs[:, self._slopes.length :] = 0
 
     def past(self, step: int) -> tuple[Tensor, Tensor]:
-        slopes = self._weighed(-self._algorithm.rate * self._response[:step][::-1])
+        slopes = self._slopes.values[:, : step * self._rows] * self._slopes.effects(step)[:, None]
         return slopes, self._inputs[:, : step * self._rows]
 
     @staticmethod
     def correction(inputs: Tensor, slopes: Tensor, earlier: Tensor) -> Tensor:
         return (inputs @ earlier.T) @ slopes
 
-    def _own(self, step: int) -> slice:
-        return slice(step * self._rows, (step + 1) * self._rows)
-
     def enter(self, step: int, inputs: Tensor, outputs: Tensor) -> Tensor:
         """Outside `vmap`: notes all clients' inputs, and corrects the shared weight's outputs."""
-        own = self._own(step)
-        self._inputs[:, own] = inputs.detach()
+        self._note(step, inputs.detach())
+        if not step:
+            return outputs
         slopes, earlier = self.past(step)
-        if inputs.requires_grad or not inputs.is_cpu or self._algorithm.most_steps == 1:
-            return outputs.baddbmm(inputs @ earlier.mT, slopes) if step else outputs
-        # The first layer's overlaps need no gradient, and serve the norms as well.
-        stops = np.minimum(self._steps * self._rows, own.stop)
-        self._overlaps = overlaps(self._inputs, stops, own.start, self._overlaps)
-        return outputs.baddbmm_(self._overlaps[:, own, : own.start], slopes) if step else outputs
+        return outputs.baddbmm(inputs @ earlier.mT, slopes)
+
+    def _note(self, step: int, inputs: Tensor) -> None:
+        self._inputs[:, self._slopes.rows_of(step)] = inputs.reshape(len(inputs), self._rows, -1)
 
     def descend(self, step: int, slopes: Tensor, inputs: Tensor | None = None) -> None:
-        for kept, new in ((self._slopes, slopes), (self._inputs, inputs)):
-            if new is not None:
-                kept[:, self._own(step)] = new.reshape(len(new), self._rows, -1)
+        self._slopes.note(step, slopes)
+        if inputs is not None:
+            self._note(step, inputs)
 
     def piece(self) -> Piece:
-        lengths = self._steps * self._rows
-        ages = (self._steps[:, None] - 1 - np.arange(len(self._response))).clip(min=0)
-        weighed = self._weighed(-self._algorithm.gain * self._response[ages])
-        self._slopes[:, : weighed.shape[1]] = weighed
         if self._algorithm.most_steps == 1:
-            return Factored(self._slopes, self._inputs)
-        for client in np.flatnonzero(self._steps < len(self._response)):
-            self._slopes[client, lengths[client] :] = self._inputs[client, lengths[client] :] = 0
-        return Factored(self._slopes, self._inputs, lengths.tolist(), self._overlaps)
+            return Factored(self._slopes.final(), self._inputs)
+        lengths = self._steps * self._rows
+        for client in np.flatnonzero(lengths < self._slopes.length):
+            self._inputs[client, lengths[client] :] = 0
+        return Factored(self._slopes.final(), self._inputs, lengths.tolist())
 
 
 class Embedded:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedpriv.learning.changes import Dense
+from fedpriv.learning.first_layer import FirstDense
 from fedpriv.learning.job import Job, Step
 from fedpriv.learning.layers import layer_stack
 from fedpriv.learning.precision import blas_product
@@ -14,14 +15,15 @@ from fedpriv.learning.precision import blas_product
 Tensors = dict[str, Tensor]
 
 
-def dense_layers(job: Job) -> list[nn.Module] | None:
+def dense_layers(job: Job) -> list[nn.Module]:
     """The model's dense layers and activations, if those are all that it and its loss do."""
     layers = layer_stack(job.model, len(job.schema.input_shape)) or []
     spatial = (nn.Conv2d, nn.AvgPool2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d)
     excluded = (*spatial, nn.Dropout) if job.algorithm.dropout else spatial
     if job.losses.objective.own_loss or any(isinstance(layer, excluded) for layer in layers):
-        return None
-    return [layer for layer in layers if not isinstance(layer, nn.Flatten)] or None
+        return []
+    idle = (nn.Flatten, nn.Identity, nn.Dropout)
+    return [layer for layer in layers if not isinstance(layer, idle)]
 
 
 def dense_step(
@@ -41,13 +43,15 @@ def dense_step(
                 flow = layer(flow)
                 continue
             before, name = flow, names[id(layer.weight)]
-            change: Dense | None = shared.get(name)
-            if change and before.is_cpu and not before.requires_grad:
+            change: Dense | FirstDense | None = shared.get(name)
+            if isinstance(change, FirstDense):
+                flow = change.outputs(number)
+            elif change and before.is_cpu and not before.requires_grad:
                 flow = blas_product(before.flatten(0, 1), layer.weight.detach().T)
                 flow = flow.unflatten(0, before.shape[:2])
             else:
                 flow = before @ (layer.weight.detach() if change else weights[name]).mT
-            if change:
+            if isinstance(change, Dense):
                 flow = change.enter(number, before, flow)
             if layer.bias is not None:
                 flow = flow + weights[names[id(layer.bias)]].unsqueeze(-2)

@@ -86,11 +86,15 @@ class Job:
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def steps(self, batch: Batch, examples: int | None = None) -> Iterator[Step]:
-        """Each step in turn, with only its first `examples`, if that is given."""
+    def labels(self, batch: Batch, examples: int | None = None) -> tuple[Tensor, Tensor]:
+        """The targets and shares, shaped (clients, steps, examples, ...)."""
         targets = self.losses.objective.training_targets(batch.targets[:, :, :examples])
         targets = targets[..., : batch.length] if self.schema.predicts_tokens else targets
-        labels = self.tensor(targets), self.tensor(batch.shares[..., :examples])
+        return self.tensor(targets), self.tensor(batch.shares[..., :examples])
+
+    def steps(self, batch: Batch, examples: int | None = None) -> Iterator[Step]:
+        """Each step in turn, with only its first `examples`, if that is given."""
+        labels = self.labels(batch, examples)
         values = labels[1][:, 0].numel() * int(np.prod(self.schema.input_shape))
         count, at_once = max(1, int(batch.steps.max())), max(1, _FETCHED_VALUES // values)
         for first in range(0, count, at_once):

@@ -65,7 +65,8 @@ class Factored:
     """Updates leftᵀ·right, with both factors shaped (clients, examples, width).
 
     With `lengths`, a client's later rows are zeros that depend on the others' sizes. They would
-    change its rounding, so they are left out.
+    change its rounding, so they are left out. On a CPU, `right` may then be shaped (clients, steps,
+    examples, width), and lie in memory step by step.
     """
 
     left: Tensor
@@ -75,11 +76,14 @@ class Factored:
 
     @property
     def size(self) -> int:
-        return self.left.shape[2] * self.right.shape[2]
+        return self.left.shape[2] * self.right.shape[-1]
 
     def _alone(self, client: int, length: int) -> "Factored":
-        own = slice(client, client + 1), slice(length)
-        return Factored(self.left[own], self.right[own])
+        own, right = slice(client, client + 1), self.right
+        if right.dim() == 4:  # always a copy, whose alignment cannot follow the number of steps
+            right = right[own].clone(memory_format=torch.contiguous_format).flatten(1, 2)
+            return Factored(self.left[own, :length], right[:, :length])
+        return Factored(self.left[own, :length], right[own, :length])
 
     def writer(self, buffer: Tensor, first: int) -> Writer:
         if (lengths := self.lengths) is not None:
@@ -132,14 +136,17 @@ class Factored:
         return (product(self.left, self.left.mT) * product(self.right, self.right.mT)).sum((1, 2))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        left, rows = self.left * weights[:, None, None], self.left.shape[:2].numel()
-        pair = left.flatten(0, 1), self.right.flatten(0, 1)
+        left, right = self.left * weights[:, None, None], self.right
         if self.lengths is None or not left.is_cpu:
-            return product(pair[0].T, pair[1]).reshape(-1)
-        if sum(self.lengths) < 0.8 * rows:
-            used = torch.arange(left.shape[1]) < torch.tensor(self.lengths)[:, None]
-            pair = left[used], self.right[used]
-        return sum_of_outer_products(*pair).reshape(-1)
+            return product(left.flatten(0, 1).T, right.flatten(0, 1)).reshape(-1)
+        rows = right.shape[1:-1]
+        used = torch.arange(rows.numel()) < torch.tensor(self.lengths)[:, None]
+        left, used = left[:, : rows.numel()].unflatten(1, rows), used.unflatten(1, rows)
+        if right.dim() == 4:
+            left, right, used = (part.transpose(0, 1) for part in (left, right, used))
+        if sum(self.lengths) < 0.8 * used.numel():
+            left, right = left[used], right[used]
+        return sum_of_outer_products(left.flatten(0, -2), right.flatten(0, -2)).reshape(-1)
 
 
 @dataclass(frozen=True)
@@ -177,14 +184,15 @@ class Scattered:
 Piece = Formed | Factored | Scattered
 
 
-def overlaps(
-    rows: Tensor, stops: NDArray[Any], first: int = 0, out: Tensor | None = None
-) -> Tensor:
-    """The lower half of each client's Gram matrix, from row `first` to its own stop."""
+def overlaps(factor: Tensor, stops: NDArray[Any]) -> Tensor:
+    """The lower half of each client's Gram matrix, up to its own stop."""
     from fedpriv.numerics.overlaps import add_overlaps
 
-    out = torch.zeros(len(rows), rows.shape[1], rows.shape[1]) if out is None else out
-    add_overlaps(rows.numpy(), first, stops, out.numpy())
+    by_step = factor.transpose(0, 1) if factor.dim() == 4 else factor[None]
+    rows = by_step.flatten(0, 2).numpy()
+    places = np.arange(len(rows)).reshape(by_step.shape[:3]).swapaxes(0, 1).reshape(len(stops), -1)
+    out = torch.zeros(*places.shape, places.shape[1])
+    add_overlaps(rows, np.ascontiguousarray(places), stops, out.numpy())
     return out
 
 

@@ -8,17 +8,19 @@ _STRETCH = 1024  # of seven rows, this much fits the nearest cache
 
 
 @kernel
-def add_overlaps(rows: Array, first: int, stops: Array, out: Array) -> None:
-    """out[c, i, j] += ⟨rows[c, i], rows[c, j]⟩, for first ≤ i < stops[c] and at least all j ≤ i."""
-    for client in range(len(rows)):
-        own, found, last = rows[client], out[client], stops[client] - 1
-        for start in range(0, rows.shape[2], _STRETCH):
+def add_overlaps(rows: Array, places: Array, stops: Array, out: Array) -> None:
+    """Client c owns `rows[places[c]]`. Adds to out[c, i, j] the inner product of its rows i and j,
+    for i < stops[c] and at least all j ≤ i."""
+    for client in range(len(places)):
+        own, found, last = places[client], out[client], stops[client] - 1
+        for start in range(0, rows.shape[1], _STRETCH):
             part = slice(start, start + _STRETCH)
-            for i in range(first, last + 1, 5):
-                a0, a1, a2 = own[i, part], own[min(i + 1, last), part], own[min(i + 2, last), part]
-                a3, a4 = own[min(i + 3, last), part], own[min(i + 4, last), part]
+            for i in range(0, last + 1, 5):
+                a0, a1 = rows[own[i], part], rows[own[min(i + 1, last)], part]
+                a2, a3 = rows[own[min(i + 2, last)], part], rows[own[min(i + 3, last)], part]
+                a4 = rows[own[min(i + 4, last)], part]
                 for j in range(0, min(i + 4, last) + 1, 2):  # ten sums fit the registers
-                    b, c = own[j, part], own[min(j + 1, last), part]
+                    b, c = rows[own[j], part], rows[own[min(j + 1, last)], part]
                     s0 = s1 = s2 = s3 = s4 = t0 = t1 = t2 = t3 = t4 = np.float32(0)
                     for k in range(len(b)):
                         s0, t0 = s0 + a0[k] * b[k], t0 + a0[k] * c[k]

@@ -24,13 +24,13 @@ class _Vector(types.Type):
     """Sixteen float32 values in a register, with +, − and *."""
 
 
-_VECTOR: Any = _Vector("float32x16")
+VECTOR: Any = _Vector("float32x16")
 register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 
 def _define_operator(operation: Any, instruction: str) -> None:
     def typer(left: Any, right: Any) -> Any:
-        return _VECTOR if left == right == _VECTOR else None
+        return VECTOR if left == right == VECTOR else None
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return getattr(builder, instruction)(*arguments, flags=["contract"])
@@ -95,12 +95,12 @@ def emit_splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
     return emit_shuffle(builder, single, [0] * lanes)
 
 
-load = instruction(_VECTOR, ARRAY, types.intp)(emit_load)
-store = instruction(types.none, ARRAY, types.intp, _VECTOR)(emit_store)
-splat = instruction(_VECTOR, types.float32)(emit_splat)
+load = instruction(VECTOR, ARRAY, types.intp)(emit_load)
+store = instruction(types.none, ARRAY, types.intp, VECTOR)(emit_store)
+splat = instruction(VECTOR, types.float32)(emit_splat)
 
 
-@instruction(_VECTOR, ARRAY, types.intp, types.uint16)
+@instruction(VECTOR, ARRAY, types.intp, types.uint16)
 def load_spread(builder: Any, array: Any, position: Any, mask: Any) -> Any:
     """Consecutive elements in the mask's lanes, and zero in the others. It reads up to 16.
 
@@ -128,25 +128,25 @@ def load_spread(builder: Any, array: Any, position: Any, mask: Any) -> Any:
     return builder.select(builder.bitcast(mask, _FLAGS), whole, _FLOATS(None))
 
 
-@instruction(_VECTOR, _VECTOR, types.uint16)
+@instruction(VECTOR, VECTOR, types.uint16)
 def keep(builder: Any, vector: Any, mask: Any) -> Any:
     """The mask's lanes, and zero in the others."""
     return builder.select(builder.bitcast(mask, _FLAGS), vector, _FLOATS(None))
 
 
-@instruction(_VECTOR, _VECTOR, types.uint16)
+@instruction(VECTOR, VECTOR, types.uint16)
 def negate(builder: Any, vector: Any, mask: Any) -> Any:
     """The vector with the signs of the mask's lanes changed."""
     return builder.select(builder.bitcast(mask, _FLAGS), builder.fneg(vector), vector)
 
 
-@instruction(_VECTOR, _VECTOR, _VECTOR, _VECTOR)
+@instruction(VECTOR, VECTOR, VECTOR, VECTOR)
 def clamp(builder: Any, vector: Any, low: Any, high: Any) -> Any:
     vector = builder.select(builder.fcmp_ordered(">", vector, low), vector, low)
     return builder.select(builder.fcmp_ordered("<", vector, high), vector, high)
 
 
-@instruction(types.float32, _VECTOR)
+@instruction(types.float32, VECTOR)
 def total(builder: Any, vector: Any) -> Any:
     for step in (8, 4, 2, 1):
         vector = builder.fadd(vector, emit_shuffle(builder, vector, [i ^ step for i in range(16)]))
@@ -158,7 +158,7 @@ def count_bits(builder: Any, number: Any) -> Any:
     return builder.ctpop(number)
 
 
-@instruction(types.intp, _VECTOR, types.int32)
+@instruction(types.intp, VECTOR, types.int32)
 def lanes_above(builder: Any, vector: Any, pattern: Any) -> Any:
     """The mask of lanes whose magnitude, read as an integer, exceeds `pattern`.
 
