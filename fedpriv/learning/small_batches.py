@@ -1,5 +1,6 @@
 """Layers that a processor runs quicker than torch's own, on one client's small batch."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpriv.numerics import lstm, sparse_convolution
+from fedpriv.numerics.jit import scratch
 from fedpriv.numerics.simd import LANES
 
 _LARGEST_LSTM_BATCH = 32
@@ -20,12 +22,12 @@ def _arrays(*tensors: Tensor) -> list[Any]:
     return [tensor.detach().contiguous().numpy() for tensor in tensors]
 
 
-def _panels(matrix: NDArray[Any]) -> NDArray[Any]:
-    return np.ascontiguousarray(matrix.reshape(len(matrix), -1, LANES).swapaxes(0, 1))
+def _aligned(*shape: int) -> NDArray[Any]:
+    return scratch(1, math.prod(shape))[0].reshape(shape)
 
 
 class _Recurrence(torch.autograd.Function):
-    """One layer. Its gates read the hidden state, the inputs and a constant 1, side by side.
+    """One layer. Its gates read the hidden state and the inputs, side by side.
 
     The glue is NumPy's, whose small calls cost less.
     """
@@ -33,32 +35,36 @@ class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> Any:
         inputs, hidden, cell, of_inputs, of_hidden, *biases = (t.detach().numpy() for t in tensors)
-        length, (batch, size) = len(inputs), cell.shape
-        bias = sum(biases, np.zeros(4 * size, np.float32))
-        weight = np.concatenate([of_hidden, of_inputs, bias[:, None]], 1)
-        seen = np.empty((length + 1, batch, weight.shape[1]), np.float32)
-        gates = np.empty((length, batch, 4 * size), np.float32)
-        cells = np.empty((length + 1, batch, size), np.float32)
-        seen[0, :, :size], seen[:-1, :, size:-1], seen[..., -1], cells[0] = hidden, inputs, 1, cell
-        lstm.forwards(seen, _panels(weight.T), gates, cells)
-        ctx.kept = weight, seen, gates, cells
+        (length, batch, width), size = inputs.shape, cell.shape[1]
+        panels, bias = _aligned(4 * size // LANES, size + width, LANES), _aligned(batch, 4 * size)
+        lstm.pack(of_hidden.T, panels, 0, 0)
+        lstm.pack(of_inputs.T, panels, size, 0)
+        seen, cells = _aligned(length + 1, batch, size + width), _aligned(length + 1, batch, size)
+        gates = _aligned(length, batch, 4 * size)
+        seen[0, :, :size], seen[:-1, :, size:] = hidden, inputs
+        bias[:], cells[0] = sum(biases), cell
+        lstm.forwards(seen, panels, bias, gates, cells)
+        ctx.kept = seen, gates, cells
+        ctx.save_for_backward(*tensors[3:5])
         return torch.from_numpy(seen[1:, :, :size].copy()), torch.from_numpy(cells[-1].copy())
 
     @staticmethod
     def backward(ctx: Any, slopes: Tensor, of_last: Tensor) -> Any:
-        weight, seen, gates, cells = ctx.kept
-        size, found, of_cell = cells.shape[2], np.empty_like(gates), of_last.numpy().copy()
-        wanted = weight.shape[1] - 1 if ctx.needs_input_grad[0] else size
-        read = weight[:, :wanted]
-        if wanted % LANES:
-            read = np.pad(read, ((0, 0), (0, -wanted % LANES)))
-        of_seen = np.zeros((*seen.shape[:2], read.shape[1]), np.float32)
-        of_seen[1:, :, :size] = slopes.numpy()
-        lstm.backwards(_panels(read), gates, cells, of_seen, of_cell, found)
+        (seen, gates, cells), (of_inputs, of_hidden) = ctx.kept, _arrays(*ctx.saved_tensors)
+        size, found, of_cell = cells.shape[2], _aligned(*gates.shape), of_last.numpy().copy()
+        wanted = seen.shape[2] if ctx.needs_input_grad[0] else size
+        panels = _aligned(-(-wanted // LANES), 4 * size, LANES)
+        lstm.pack(of_hidden, panels, 0, 0)
+        if wanted > size:
+            lstm.pack(of_inputs, panels, 0, size)
+        of_seen = _aligned(*seen.shape[:2], len(panels) * LANES)
+        of_seen[0], of_seen[1:, :, :size], of_seen[1:, :, size:] = 0, slopes.numpy(), 0
+        of_bias = np.zeros(4 * size, np.float32)
+        lstm.backwards(panels, gates, cells, of_seen, of_cell, of_bias, found)
         with np.errstate(all="ignore"):
             whole = found.reshape(-1, 4 * size).T @ seen[:-1].reshape(-1, seen.shape[2])
         parts = [of_seen[:-1, :, size:wanted], of_seen[0, :, :size], of_cell]
-        parts += [whole[:, size:-1], whole[:, :size], whole[:, -1], whole[:, -1].copy()]
+        parts += [whole[:, size:], whole[:, :size], of_bias, of_bias.copy()]
         needed = zip(parts, ctx.needs_input_grad, strict=False)
         return tuple(torch.from_numpy(part) if need else None for part, need in needed)
 

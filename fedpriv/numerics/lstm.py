@@ -3,13 +3,15 @@
 Gates are in torch's order: input, forget, cell, output. The hidden size is a multiple of 16.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.polynomial import Polynomial
 
 from fedpriv.numerics.jit import Array, kernel
-from fedpriv.numerics.simd import LANES, load, splat, store
+from fedpriv.numerics.simd import LANES, VECTOR, instruction, load, splat, store
 
-_ONE, _HALF, _FLAT = np.float32(1), np.float32(0.5), np.float32(9)
+_FLAT = 9.0
 
 
 def _tanh_fraction(terms: int) -> tuple[Array, Array]:
@@ -20,17 +22,42 @@ def _tanh_fraction(terms: int) -> tuple[Array, Array]:
     return tuple((p.coef[::-1] / below.coef[0]).astype(np.float32) for p in (above, below))
 
 
-_ABOVE, _BELOW = map(tuple, _tanh_fraction(13))
+_ABOVE, _BELOW = _tanh_fraction(13)
+
+
+@instruction(VECTOR, VECTOR)
+def _tanh(builder: Any, x: Any) -> Any:
+    """Within 5e-7, and free of library calls. NaN stays NaN."""
+
+    def constant(value: float) -> Any:
+        return x.type([float(value)] * LANES)
+
+    def polynomial(factors: Array) -> Any:
+        value = constant(factors[0])
+        for factor in factors[1:]:
+            value = builder.fmul(value, square, flags=["contract"])
+            value = builder.fadd(value, constant(factor), flags=["contract"])
+        return value
+
+    for beyond, limit in ((">", constant(_FLAT)), ("<", constant(-_FLAT))):
+        x = builder.select(builder.fcmp_ordered(beyond, x, limit), limit, x)
+    square = builder.fmul(x, x)
+    return builder.fdiv(builder.fmul(x, polynomial(_ABOVE)), polynomial(_BELOW))
 
 
 @kernel
-def _tanh(x: np.float32) -> np.float32:
-    """Within 5e-7, and free of library calls, which would keep a loop from vectorising."""
-    x = _FLAT if x > _FLAT else -_FLAT if x < -_FLAT else x
-    square, above, below = x * x, np.float32(0), np.float32(0)
-    for power in range(7):
-        above, below = above * square + _ABOVE[power], below * square + _BELOW[power]
-    return x * above / below
+def pack(matrix: Array, panels: Array, first_row: int, first_column: int) -> None:
+    """Writes `matrix` into a larger one that is cut into panels of 16 columns."""
+    whole = matrix.shape[1] // LANES
+    for panel in range(-(-matrix.shape[1] // LANES)):
+        own, start = panels[first_column // LANES + panel, first_row:], panel * LANES
+        if panel < whole:
+            for row in range(len(matrix)):
+                for lane in range(LANES):
+                    own[row, lane] = matrix[row, start + lane]
+        else:
+            own[: len(matrix)] = 0
+            own[: len(matrix), : matrix.shape[1] - start] = matrix[:, start:]
 
 
 @kernel
@@ -59,62 +86,61 @@ def _add_product(left: Array, panels: Array, start: Array, out: Array) -> None:
 
 
 @kernel
-def _squash(values: Array, scale: np.float32) -> None:
-    """In place: tanh for a scale of 1, and the logistic function for ½."""
-    for i in range(len(values)):
-        values[i] = _ONE - scale + scale * _tanh(scale * values[i])
-
-
-@kernel
-def forwards(seen: Array, panels: Array, gates: Array, cells: Array) -> None:
-    """A row of `seen` holds the hidden state, then whatever else the gates read at that time.
+def forwards(seen: Array, panels: Array, biases: Array, gates: Array, cells: Array) -> None:
+    """A row of `seen` holds the hidden state, then the inputs at that time.
 
     From the first time's state in `seen` and `cells`, it fills in the later ones and the gates.
     """
-    size, nothing = cells.shape[2], np.zeros_like(gates[0])
-    for time in range(len(gates)):
-        _add_product(seen[time], panels, nothing, gates[time])
-        for row in range(gates.shape[1]):
-            own = gates[time, row]
-            _squash(own[: 2 * size], _HALF)
-            _squash(own[2 * size : 3 * size], _ONE)
-            _squash(own[3 * size :], _HALF)
-            keep, new, show = own[size:], own[2 * size :], own[3 * size :]
-            before, cell, output = cells[time, row], cells[time + 1, row], seen[time + 1, row]
-            for i in range(size):
-                cell[i] = keep[i] * before[i] + own[i] * new[i]
-            for i in range(size):
-                output[i] = show[i] * _tanh(cell[i])
+    (length, rows, _), size, half = gates.shape, cells.shape[2], splat(0.5)
+    for time in range(length):
+        _add_product(seen[time], panels, biases, gates[time])
+        for row in range(time * rows, (time + 1) * rows):
+            for gate in range(4):
+                for at in range((4 * row + gate) * size, (4 * row + gate + 1) * size, LANES):
+                    given = load(gates, at)
+                    store(
+                        gates, at, _tanh(given) if gate == 2 else half + half * _tanh(half * given)
+                    )
+            for i in range(0, size, LANES):
+                at = 4 * row * size + i
+                kept = load(gates, at + size) * load(cells, row * size + i)
+                cell = kept + load(gates, at) * load(gates, at + 2 * size)
+                output = load(gates, at + 3 * size) * _tanh(cell)
+                store(cells, (row + rows) * size + i, cell)
+                store(seen, (row + rows) * seen.shape[2] + i, output)
 
 
 @kernel
 def backwards(
-    panels: Array, gates: Array, cells: Array, of_seen: Array, of_cell: Array, out: Array
+    panels: Array,
+    gates: Array,
+    cells: Array,
+    of_seen: Array,
+    of_cell: Array,
+    of_bias: Array,
+    out: Array,
 ) -> None:
-    """`out` gets the gates' slopes, and `of_seen` gains those of what the gates read.
+    """`out` gets the gates' slopes, `of_bias` their sum, and `of_seen` those of what they read.
 
-    `of_cell` runs back from the last time to the first.
+    The last two are added to. `of_cell` runs back from the last time to the first.
     """
-    size = cells.shape[2]
-    squashed = np.empty(size, np.float32)
-    for time in range(len(gates) - 1, -1, -1):
-        for row in range(gates.shape[1]):
-            own, found = gates[time, row], out[time, row]
-            keep, new, show = own[size:], own[2 * size :], own[3 * size :]
-            of_keep, of_new, of_show = found[size:], found[2 * size :], found[3 * size :]
-            hidden, cell, before = of_seen[time + 1, row], of_cell[row], cells[time, row]
-            after = cells[time + 1, row]
-            for i in range(size):
-                squashed[i] = _tanh(after[i])
-            for i in range(size):
-                of_show[i] = hidden[i] * squashed[i] * show[i] * (_ONE - show[i])
-            for i in range(size):
-                cell[i] += hidden[i] * show[i] * (_ONE - squashed[i] * squashed[i])
-            for i in range(size):
-                found[i] = cell[i] * new[i] * own[i] * (_ONE - own[i])
-            for i in range(size):
-                of_new[i] = cell[i] * own[i] * (_ONE - new[i] * new[i])
-            for i in range(size):
-                cell[i] *= keep[i]
-                of_keep[i] = cell[i] * before[i] * (_ONE - keep[i])
+    (length, rows, _), size, one = gates.shape, cells.shape[2], splat(1)
+    for time in range(length - 1, -1, -1):
+        for example in range(rows):
+            row = time * rows + example
+            for i in range(0, size, LANES):
+                at = 4 * row * size + i
+                admit, keep = load(gates, at), load(gates, at + size)
+                new, show = load(gates, at + 2 * size), load(gates, at + 3 * size)
+                squashed = _tanh(load(cells, (row + rows) * size + i))
+                shown = load(of_seen, (row + rows) * of_seen.shape[2] + i) * show
+                cell = load(of_cell, example * size + i) + shown * (one - squashed * squashed)
+                admitted, kept = cell * admit, cell * keep
+                store(of_cell, example * size + i, kept)
+                store(out, at, admitted * new * (one - admit))
+                store(out, at + size, kept * load(cells, row * size + i) * (one - keep))
+                store(out, at + 2 * size, admitted * (one - new * new))
+                store(out, at + 3 * size, shown * squashed * (one - show))
+            for i in range(0, 4 * size, LANES):
+                store(of_bias, i, load(of_bias, i) + load(out, 4 * row * size + i))
         _add_product(out[time], panels, of_seen[time], of_seen[time])

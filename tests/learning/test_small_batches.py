@@ -23,10 +23,11 @@ def assert_same(ours, theirs, leaves, mask=1):
     ("batch", "layers", "biased", "batch_first", "scale"),
     [(10, 1, True, True, 1), (1, 2, False, False, 1), (7, 2, True, True, 30)],
 )
-def test_the_lstm(batch, layers, biased, batch_first, scale):
+@pytest.mark.parametrize("width", [5, 21])
+def test_the_lstm(width, batch, layers, biased, batch_first, scale):
     torch.manual_seed(0)
-    layer = nn.LSTM(5, 32, layers, biased, batch_first)
-    inputs = scale * torch.randn((batch, 9, 5) if batch_first else (9, batch, 5))
+    layer = nn.LSTM(width, 32, layers, biased, batch_first)
+    inputs = scale * torch.randn((batch, 9, width) if batch_first else (9, batch, width))
     state = torch.randn(2, layers, batch, 32)
     leaves = [inputs.requires_grad_(), state.requires_grad_(), *layer.parameters()]
     (output, last), expected = run_lstm(layer, inputs, tuple(state)), layer(inputs, tuple(state))
@@ -35,6 +36,15 @@ def test_the_lstm(batch, layers, biased, batch_first, scale):
     assert_same(
         *([run(inputs.detach())[0]] for run in (partial(run_lstm, layer), layer)), leaves[2:]
     )
+
+
+def test_the_lstm_passes_nan_on_in_its_own_row_and_saturates_at_infinity():
+    torch.manual_seed(0)
+    layer, inputs = nn.LSTM(3, 16), torch.randn(4, 3, 3)
+    inputs[1, 0, 0], inputs[1, 1, 0] = torch.nan, torch.inf
+    found = run_lstm(layer, inputs)[0]
+    assert found[1:, 0].isnan().all()
+    assert torch.allclose(found[:, 1:], layer(inputs.clamp(max=1e30)[:, 1:])[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("nonzero", [0.2, 1.0])
