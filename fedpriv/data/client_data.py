@@ -26,6 +26,7 @@ class Batch:
     sizes: Indices  # (clients, steps): the examples that are not padding
     seeds: Indices  # (clients,): of each client's own random stream
     length: int | None = None  # of rows of tokens, where the rest is known to be padding
+    first_step: int = 0  # of a stretch, among all the client's steps
 
     def __len__(self) -> int:
         return len(self.shares)
@@ -53,7 +54,8 @@ class Batch:
         is_random = isinstance(stored, DiskArray) and stored.redraws is not None
         if not (is_random or augmentation):
             return stored[rows]
-        seeds = example_seeds(self.seeds, np.arange(self.rows.shape[1])[steps], rows.shape[2])
+        numbers = self.first_step + np.arange(self.rows.shape[1])[steps]
+        seeds = example_seeds(self.seeds, numbers, rows.shape[2])
         if isinstance(stored, DiskArray) and is_random:
             from fedpriv.data.items import borrowed_streams
 
@@ -67,6 +69,12 @@ class Batch:
     def take(self, clients: NDArray[Any]) -> "Batch":
         fields = ("rows", "targets", "shares", "sizes", "seeds")
         return replace(self, **{name: getattr(self, name)[clients] for name in fields})
+
+    def stretch(self, first: int, stop: int) -> "Batch":
+        """Some of the steps, whose inputs are augmented just as in the whole."""
+        fields = ("rows", "targets", "shares", "sizes")
+        parts = {name: getattr(self, name)[:, first:stop] for name in fields}
+        return replace(self, first_step=self.first_step + first, **parts)
 
     @property
     def steps(self) -> Indices:

@@ -48,7 +48,7 @@ class Batched:
             ):
                 self._sites[name], self.capacity = site, min(self.capacity, steps)
         self._first = self._first_site()
-        self._compiled = [*self._sites] == [self._first] and is_relu_classifier(job, self._layers)
+        self.compiled = [*self._sites] == [self._first] and is_relu_classifier(job, self._layers)
         self.copied = job.dim - sum(job.weights[name].numel() for name in self._sites)
         self.values = 4 * self.copied + sum(
             self.capacity * site.rows * sum(job.weights[name].shape[not site.dense :])
@@ -66,7 +66,7 @@ class Batched:
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Trained:
-        return relu_updates(self._job, batch) if self._compiled else self._with_torch(batch)
+        return relu_updates(self._job, batch) if self.compiled else self._with_torch(batch)
 
     def _with_torch(self, batch: Batch) -> Trained:
         job, algorithm, steps = self._job, self._job.algorithm, batch.steps

@@ -23,6 +23,7 @@ from fedpriv.learning.looped import Looped
 from fedpriv.learning.padding import PaddedModel
 from fedpriv.learning.pieces import row_writer
 from fedpriv.learning.probes import refuse_memory
+from fedpriv.learning.stretches import in_stretches, stretch_steps
 
 _MOST_CLIENTS = 2048
 # A group has this many turns to choose from, when clients of like size are put together.
@@ -80,6 +81,8 @@ def choose_methods(job: Job) -> Methods:
             if not padded and (found := _batched(job, limits)):
                 together, width = found[0], single or found[1]
                 batch = single or _TURNS * width
+                if length := stretch_steps(job, together):
+                    alone = partial(in_stretches, job, together, length)
                 return Methods(alone, together, together.capacity, width, batch, limits)
         except Exception as error:
             reason = describe(error)

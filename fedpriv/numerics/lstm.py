@@ -98,9 +98,8 @@ def forwards(seen: Array, panels: Array, biases: Array, gates: Array, cells: Arr
             for gate in range(4):
                 for at in range((4 * row + gate) * size, (4 * row + gate + 1) * size, LANES):
                     given = load(gates, at)
-                    store(
-                        gates, at, _tanh(given) if gate == 2 else half + half * _tanh(half * given)
-                    )
+                    opened = _tanh(given) if gate == 2 else half + half * _tanh(half * given)
+                    store(gates, at, opened)
             for i in range(0, size, LANES):
                 at = 4 * row * size + i
                 kept = load(gates, at + size) * load(cells, row * size + i)

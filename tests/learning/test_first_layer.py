@@ -15,13 +15,17 @@ from fedpriv.data.augmentation import Augmentation
 from fedpriv.data.client_data import ClientData
 from fedpriv.data.examples import Examples, Schema
 from fedpriv.data.partitions import Listed
-from fedpriv.learning.algorithms import LocalEpochs
+from fedpriv.learning.algorithms import LocalEpochs, LocalSteps
 from fedpriv.learning.learner import Learner
+from fedpriv.learning.looped import Looped
 from fedpriv.learning.models import checked
+from fedpriv.learning.stretches import in_stretches
 from fedpriv.learning.weights import get_weights
 
 BYTES = Schema("classification", (3, 15, 17), (0, 1, 2), shift=(120, 9, 200), scale=(70, 150, 110))
 FEDPROX = LocalEpochs(epochs=2, max_examples=21, batch_size=7, rate=0.02, momentum=0.6, proximal=2)
+# A stretch is 17 steps, so 119 examples are the most that go together.
+LONG = LocalEpochs(epochs=1, max_examples=300, batch_size=7, rate=0.01)
 # Hidden widths, activation, biases, and whether the steps are compiled.
 STACKS = {
     "one hidden layer": ([91], nn.ReLU, True, True),
@@ -58,13 +62,20 @@ def updates(own):
     return torch.cat([rows.clone() for rows in own.chunks()])
 
 
+def assert_same_updates(*cohorts):
+    """Over many steps, rounding now and then tips one client's ReLU the other way."""
+    found, expected = map(updates, cohorts)
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 2e-4 and errors.max() < 0.02
+
+
 @pytest.mark.parametrize("name", STACKS)
 def test_each_stack_equals_torchs_own_optimiser(name):
     model, data = stack(name), clients_of([21, 1, 9, 30, 14])
     data.examples.targets[[2, 5, 23]] = -1
     learner = Learner(model, BYTES, FEDPROX)
     method = learner.methods.together
-    assert method._first and method._compiled == STACKS[name][3]
+    assert method._first and method.compiled == STACKS[name][3]
     seeds = (np.random.default_rng(0).random(data.clients) * 2**53).astype(np.int64)
     positions = FEDPROX.positions(data.partition.sizes(np.arange(data.clients)), seeds)
     expected = []
@@ -132,6 +143,59 @@ def test_a_class_just_past_the_last_fails_its_client(name):
     data.examples.targets[12] = 3
     rows = updates(cohort(Learner(stack(name), BYTES, FEDPROX), data))
     assert rows.any(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("name", ["one hidden layer", "deep"])
+@pytest.mark.parametrize("augmentation", [Augmentation(), Augmentation(flip=True)])
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        LONG,
+        replace(LONG, epochs=2, max_examples=130, batch_size=20),
+        LocalSteps(steps=35, batch_size=7, rate=0.01),
+        LocalSteps(steps=35, batch_size=7, rate=1e-12),
+    ],
+)
+def test_long_clients_in_stretches_equal_the_loop(name, augmentation, algorithm):
+    data = replace(clients_of([120, 5, 238, 239, 400]), augmentation=augmentation)
+    data.examples.targets[[2, 130, 500]] = -1
+    quick, plain = (Learner(stack(name), BYTES, algorithm) for _ in range(2))
+    assert quick.methods.alone.func is in_stretches
+    plain.methods = replace(plain.methods, alone=Looped(plain.job, shortcuts=False), capacity=0)
+    found, expected = cohort(quick, data), cohort(plain, data)
+    assert_same_updates(found, expected)
+    assert found._losses == pytest.approx(expected._losses, rel=1e-4)
+
+
+@pytest.mark.parametrize("inertia", [{"momentum": 0.6}, {"proximal": 2}])
+def test_a_long_client_keeps_its_momentum_and_its_pull_to_the_start(inertia):
+    data, algorithm = clients_of([250, 130, 140]), replace(LONG, **inertia)
+    quick, plain = (Learner(stack("deep"), BYTES, algorithm) for _ in range(2))
+    plain.methods = replace(plain.methods, alone=Looped(plain.job, shortcuts=False))
+    assert_same_updates(cohort(quick, data), cohort(plain, data))
+
+
+@settings(max_examples=20)
+@given(
+    client=st.integers(0, 3),
+    size=st.sampled_from([120, 250]),
+    spoilt=st.integers(0, 119),
+    value=st.sampled_from([1.0, np.nan, np.inf, 1e36, 1e9]),
+    label=st.sampled_from([0, -1, 3]),
+)
+def test_a_client_in_stretches_moves_no_other_wherever_it_fails(client, size, spoilt, value, label):
+    learner, others = Learner(stack("deep"), BYTES, LONG), [130, 20, 240]
+    without, changed = (
+        clients_of([*others[:client], own, *others[client:]], np.float32) for own in (0, size)
+    )
+    row = changed.partition.offsets[client] + spoilt
+    with np.errstate(all="ignore"):
+        changed.examples.inputs[row] *= np.float32(value)
+    changed.examples.targets[row] = label
+    rows = (updates(cohort(learner, data)).numpy() for data in (without, changed))
+    assert np.array_equal(*(np.delete(part, client, 0) for part in rows))
+    before, after = (cohort(learner, data).clipped_sum(0.01) for data in (without, changed))
+    assert before.any() and (after - before).double().norm() <= 0.01
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float64])
