@@ -69,6 +69,21 @@ def assert_same_updates(*cohorts):
     assert errors.median() < 2e-4 and errors.max() < 0.02
 
 
+def assert_moves_no_other(learner, others, client, size, spoilt, value, label):
+    """A client joins the others. `spoilt` picks its examples that are scaled and relabelled."""
+    without, changed = (
+        clients_of([*others[:client], own, *others[client:]], np.float32) for own in (0, size)
+    )
+    picked = np.arange(*changed.partition.offsets[client : client + 2])[spoilt]
+    with np.errstate(all="ignore"):
+        changed.examples.inputs[picked] *= np.float32(value)
+    changed.examples.targets[picked] = label
+    rows = (updates(cohort(learner, data)).numpy() for data in (without, changed))
+    assert np.array_equal(*(np.delete(part, client, 0) for part in rows))
+    before, after = (cohort(learner, data).clipped_sum(0.01) for data in (without, changed))
+    assert before.any() and (after - before).double().norm() <= 0.01
+
+
 @pytest.mark.parametrize("name", STACKS)
 def test_each_stack_equals_torchs_own_optimiser(name):
     model, data = stack(name), clients_of([21, 1, 9, 30, 14])
@@ -115,17 +130,7 @@ def test_one_client_moves_no_other_and_the_sum_by_one_clip(
     name, others, client, size, value, label
 ):
     learner = Learner(stack(name), BYTES, FEDPROX)
-    without, changed = (
-        clients_of([*others[:client], own, *others[client:]], np.float32) for own in (0, size)
-    )
-    own = slice(*changed.partition.offsets[client : client + 2])
-    with np.errstate(all="ignore"):
-        changed.examples.inputs[own] *= np.float32(value)
-    changed.examples.targets[own] = label
-    rows = (updates(cohort(learner, data)).numpy() for data in (without, changed))
-    assert np.array_equal(*(np.delete(part, client, 0) for part in rows))
-    before, after = (cohort(learner, data).clipped_sum(0.01) for data in (without, changed))
-    assert before.any() and (after - before).double().norm() <= 0.01
+    assert_moves_no_other(learner, others, client, size, slice(None), value, label)
 
 
 @pytest.mark.parametrize("name", STACKS)
@@ -185,17 +190,7 @@ def test_a_long_client_keeps_its_momentum_and_its_pull_to_the_start(inertia):
 )
 def test_a_client_in_stretches_moves_no_other_wherever_it_fails(client, size, spoilt, value, label):
     learner, others = Learner(stack("deep"), BYTES, LONG), [130, 20, 240]
-    without, changed = (
-        clients_of([*others[:client], own, *others[client:]], np.float32) for own in (0, size)
-    )
-    row = changed.partition.offsets[client] + spoilt
-    with np.errstate(all="ignore"):
-        changed.examples.inputs[row] *= np.float32(value)
-    changed.examples.targets[row] = label
-    rows = (updates(cohort(learner, data)).numpy() for data in (without, changed))
-    assert np.array_equal(*(np.delete(part, client, 0) for part in rows))
-    before, after = (cohort(learner, data).clipped_sum(0.01) for data in (without, changed))
-    assert before.any() and (after - before).double().norm() <= 0.01
+    assert_moves_no_other(learner, others, client, size, spoilt, value, label)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float64])
