@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -126,6 +126,7 @@ def test_each_stack_equals_torchs_own_optimiser(name):
     value=st.sampled_from([1.0, np.nan, np.inf, 1e36, 1e9]),
     label=st.sampled_from([0, 0, -1, 3]),
 )
+@example(others=[3, 7, 1, 5], client=2, size=21, value=1.0, label=0)  # one that the clip binds
 def test_one_client_moves_no_other_and_the_sum_by_one_clip(
     name, others, client, size, value, label
 ):
