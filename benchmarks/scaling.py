@@ -4,20 +4,26 @@ The driver's time is that of this process, with Ray's threads, while two workers
 """
 
 import argparse
+import math
 import tempfile
 import time
+import timeit
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from fedpriv.cli.common import print_table
 from fedpriv.config import load_config
 from fedpriv.errors import notices
-from fedpriv.runtime.pool import open_pool
+from fedpriv.numerics.sum_tree import Branch, joined
+from fedpriv.plan.frozen import Plan
+from fedpriv.runtime.pool import FAN_IN, open_pool
 from fedpriv.runtime.ray_launcher import Workers, ray_session
 from fedpriv.server import WORKER_IMPORTS
 from fedpriv.server.simulation import simulate
+from fedpriv.trust.tally import Tally
 
 HIDDEN = 4000  # units of a wide model, with 75 weights each
 CORES = (16, 64, 256, 1000)
@@ -31,8 +37,10 @@ class Enough(Exception):
     """Testing and the report's plots are no part of a round."""
 
 
-def round_seconds(privacy, nodes, each=1, hidden=None, workers=0, rounds=8):
-    """The median round's processor time in this process."""
+def round_seconds(
+    privacy, nodes, each=1, hidden=None, workers=0, rounds=8, clock=time.process_time
+):
+    """The median round's time: by default, this process's processor time."""
     cohort, ends = nodes * each, []
     data = {"dataset": "digits", "clients": cohort * rounds, "partition": "resample"}
     config = {
@@ -44,7 +52,7 @@ def round_seconds(privacy, nodes, each=1, hidden=None, workers=0, rounds=8):
     }
 
     def note(line, _):
-        ends.append(time.process_time())
+        ends.append(clock())
         if line["round"] == rounds - 1:
             raise Enough
 
@@ -62,32 +70,76 @@ def call_seconds(calls=2000):
         return (time.process_time() - began) / calls
 
 
+def add_seconds(size=10**6):
+    """For each weight of a partial sum that a worker merges."""
+    parts = [[Branch(place, 1, Tally(np.ones(size)))] for place in range(FAN_IN)]
+    return min(timeit.repeat(lambda: joined(parts), number=1, repeat=9)) / (FAN_IN * size)
+
+
 def driver():
     def slope(privacy, few, many):
         less, more = (round_seconds(privacy, workers=2, **sizes) for sizes in (few, many))
         return more - less
 
+    def by_weight():
+        wide = slope(CENTRAL, *({"nodes": n, "hidden": HIDDEN} for n in (20, 120)))
+        return (wide / 100 - node) / (75 * HIDDEN)
+
+    def by_report():
+        return (
+            slope(LOCAL, *({"nodes": 2, "each": n, "rounds": 5} for n in (250_000, 500_000)))
+            / 500_000
+        )
+
     with ray_session(2, None, Workers(imports=WORKER_IMPORTS)):
         call = call_seconds()
-        node = slope(CENTRAL, {"nodes": 100}, {"nodes": 1000}) / 900
-        wide = slope(CENTRAL, *({"nodes": n, "hidden": HIDDEN} for n in (20, 120)))
-        weight = (wide / 100 - node) / (75 * HIDDEN)
-        report = slope(LOCAL, *({"nodes": 2, "each": n} for n in (100, 10_100))) / 20_000
-    parts = {"call to a worker": call, "node": node, "weight of a node's sum": weight}
-    rows = [(name, seconds * 1e6) for name, seconds in (parts | {"SSTQ report": report}).items()]
-    print_table(("the driver's cost for each", "µs"), rows)
+        with mock.patch.object(Plan, "workers_add", False):
+            node = slope(CENTRAL, {"nodes": 100}, {"nodes": 1000}) / 900
+            weight, report = by_weight(), by_report()
+        left, report_left = by_weight(), by_report()
+    add = add_seconds()
+    rows = [
+        ("call to a worker", call * 1e6, call * 1e6),
+        ("node", node * 1e6, node * 1e6),
+        ("weight of a node's sum", weight * 1e6, left * 1e6),
+        ("SSTQ report", report * 1e6, report_left * 1e6),
+    ]
+    print_table(("the driver's cost for each", "µs, adding itself", "µs, with the tree"), rows)
+    print(f"A worker merges a weight in {add * 1e6:.2g} µs")
 
-    # Name, seconds of a whole round's clients on one core, weights in a sum, and reports.
-    rounds = [(f"{work:g} s", work, size, 0) for size in (10**4, 10**6) for work in (10, 1000)]
-    rounds.append(("100 s", 100, 0, 10**6))
+    def gain(work, size, reports, cores, tree):
+        if not tree:
+            each = call + node + size * (weight + 4 / LINK_BYTES)
+            return work / (work / cores + cores * each + reports * report)
+        levels = math.ceil(math.log(cores, FAN_IN) - 1e-9)
+        merging = levels * FAN_IN * size * (add + 8 / LINK_BYTES)
+        calls = cores * (call * FAN_IN / (FAN_IN - 1) + node)
+        spread = (work + reports * report) / cores + size * weight
+        return work / (spread + calls + merging + reports * report_left)
+
+    # Seconds of a whole round's clients on one core, weights in a sum, and reports.
+    rounds = [(work, size, 0) for size in (10**4, 10**6) for work in (10, 1000)]
     rows = []
-    for name, work, size, reports in rounds:
-        each = call + node + size * (weight + 4 / LINK_BYTES)
-        gains = (work / (work / cores + cores * each + reports * report) for cores in CORES)
-        answer = f"{size:,} weights" if size else f"{reports:,} reports"
-        rows.append((name, answer, *map(round, gains), round((work / each) ** 0.5)))
-    print("\nPredicted speed-up, with one node a core")
-    print_table(("a round's work", "answers", *map(str, CORES), "best cores"), rows)
+    for work, size, reports in [*rounds, (100, 0, 10**6)]:
+        gains = [
+            f"{gain(work, size, reports, n, True):.0f} ({gain(work, size, reports, n, False):.0f})"
+            for n in CORES
+        ]
+        rows.append((work, f"{size:,} weights" if size else f"{reports:,} reports", *gains))
+    print("\nPredicted speed-up with one node a core, and in brackets without the tree")
+    print_table(("a round's work, s", "answers", *map(str, CORES)), rows)
+
+
+def tree():
+    """Whole rounds by the clock, on two workers."""
+    rows, wide = [], {"hidden": HIDDEN, "workers": 2, "rounds": 12, "clock": time.perf_counter}
+    with ray_session(2, None, Workers(imports=WORKER_IMPORTS)):
+        for nodes in (2, 16, 128):
+            with_tree = round_seconds(CENTRAL, nodes, **wide)
+            with mock.patch.object(Plan, "workers_add", False):
+                without = round_seconds(CENTRAL, nodes, **wide)
+            rows.append((nodes, without, with_tree, without / with_tree))
+    print_table(("nodes", "s a round, the driver adding", "with the tree", "ratio"), rows)
 
 
 def secure_sum():
@@ -99,7 +151,7 @@ def secure_sum():
 
 
 if __name__ == "__main__":
-    parts = {"driver": driver, "secure-sum": secure_sum}
+    parts = {"driver": driver, "tree": tree, "secure-sum": secure_sum}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parts[parser.parse_args().part]()

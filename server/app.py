@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import cast
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context
@@ -12,12 +11,14 @@ from flwr.serverapp import Grid, ServerApp
 from fedpriv.errors import Diverged
 from fedpriv.models.weights import shapes_of
 from fedpriv.plan.statement import planned_traffic
+from fedpriv.runtime.pool_grid import PoolGrid
 from fedpriv.server.callbacks import Callback, asked_to_stop
 from fedpriv.server.checkpoints import Line
 from fedpriv.server.diagnostics import FailureWatch, read_health, tuning_figures
 from fedpriv.server.memory.carrier import Chosen, StateCarrier
 from fedpriv.server.session import OnRound, Session
 from fedpriv.strategies.rounds import Cohorts, strategy_for
+from fedpriv.trust.tally import Tally
 
 # A seeded run repeats bit for bit and protects nobody, so it need not commit every round.
 _SEEDED_COMMIT_SECONDS = 1.0
@@ -44,10 +45,11 @@ def build_server_app(
         if session.folder.summary_file.exists():
             return
         with ExitStack() as stack:
+            carrier = None
             if chosen:
                 store = stack.enter_context(session.state.client_states(session.progress.round))
-                grid = cast(Grid, StateCarrier(grid, store, chosen))
-            _train(grid, session, cohorts, on_round, callbacks, simulated)
+                carrier = StateCarrier(store, chosen)
+            _train(grid, session, cohorts, on_round, callbacks, simulated, carrier)
 
     return app
 
@@ -59,6 +61,7 @@ def _train(
     on_round: OnRound | None,
     callbacks: Sequence[Callback],
     simulated: bool,
+    carrier: StateCarrier | None,
 ) -> None:
     plan, progress = session.plan, session.progress
     strategy = strategy_for(plan, session.key, cohorts, shapes_of(session.task.model))
@@ -73,8 +76,16 @@ def _train(
         clip = plan.recipe.clip.announced(progress.optimizer)
         figures: Line = {} if clip is None else {"clip": clip}
         messages = strategy.configure_train(round, arrays, ConfigRecord(), grid)
-        replies = list(grid.send_and_receive(messages, timeout=timeout))
-        arrays, counts = strategy.aggregate_train(round, replies)
+        if carrier:
+            carrier.load(messages)
+        if isinstance(grid, PoolGrid) and grid.can_add:
+            replies, tally = grid.send_and_add(messages, Tally())
+            arrays, counts = strategy.aggregate_tally(round, tally)
+        else:
+            replies = list(grid.send_and_receive(messages, timeout=timeout))
+            arrays, counts = strategy.aggregate_train(round, replies)
+        if carrier:
+            carrier.unload(round, messages, replies)
         realised: Line = dict(counts)
         if simulated:
             nodes = read_health(replies)

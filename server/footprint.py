@@ -103,9 +103,10 @@ def needs_of(plan: Plan, model: nn.Module, step_bytes: int) -> list[Need]:
     senders = "training.clients_per_round" if plan.trust.sends_reports else "data.nodes"
     vectors = privacy.stored.memory if privacy.stored else 0
     copies = (_COPIES - 1) * _weight_bytes(model) + _ON_A_WORKER * dim
+    replies = privacy.round_bytes // (plan.nodes if plan.workers_add else 1)
     return [
         Need(_ON_THE_SERVER * dim, f"{dim:,} trained weights", fewer),
-        Need(privacy.round_bytes, "a round's replies", f"Lower {senders}"),
+        Need(replies, "a round's replies", f"Lower {senders}"),
         Need(
             8 * vectors * dim,
             f"{vectors:,} vectors of past noise",

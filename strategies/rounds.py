@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from flwr.app import (
@@ -22,7 +23,8 @@ from fedpriv.errors import FedprivError, PayloadError
 from fedpriv.numerics.randomness import Key
 from fedpriv.optimisers.server_optimizer import ServerOptimizer, Shapes, Vector
 from fedpriv.plan.frozen import Plan
-from fedpriv.trust.seams import Contribution, ServerSide
+from fedpriv.trust.seams import Contribution, Estimate, ServerSide
+from fedpriv.trust.tally import SummingServer, Tallier, Tally
 from fedpriv.updates.algorithms.server_half import ServerHalf
 from fedpriv.updates.clip_rules import Clip
 from fedpriv.wire import RECORD_KEY, WEIGHTS_KEY, Reply, Request, Terms, flatten
@@ -139,13 +141,25 @@ class RoundStrategy(NeverEvaluating):
             # The others' masks for them never cancel, and no node answers a round twice.
             self.lost |= {self._asked[node].node: server_round for node in missing}
             return self._sent, MetricRecord({**counts})
-        mean, reports, dropped = self.server.estimate(server_round, in_order)
-        mean = self.clip.mean_update(self.optimizer.state, mean)
+        return self._step(server_round, self.server.estimate(server_round, in_order), counts)
+
+    def aggregate_tally(self, server_round: int, tally: Tally) -> tuple[ArrayRecord, MetricRecord]:
+        """The same from the sum of `tally_of` every reply, as a simulation's workers form it."""
+        self._check_turn(server_round)
+        assert isinstance(self.server, SummingServer)
+        self.finished_round = server_round
+        counts = {"reports": 0, "bytes": tally.bytes, "dropped": 0, "absent": len(self.lost)}
+        return self._step(server_round, self.server.release(server_round, tally), counts)
+
+    def _step(
+        self, round: int, estimate: Estimate, counts: dict[str, int]
+    ) -> tuple[ArrayRecord, MetricRecord]:
+        mean = self.clip.mean_update(self.optimizer.state, estimate.mean)
         mean = self.half.heard(self.optimizer.state, mean)
         before = {name: array.numpy() for name, array in self._sent.items()}
-        weights = self.optimizer.step(server_round, flatten(before.values()), mean)
+        weights = self.optimizer.step(round, flatten(before.values()), mean)
         return _unflatten(weights, before), MetricRecord(
-            {**counts, "reports": reports, "dropped": dropped}
+            {**counts, "reports": estimate.reports, "dropped": estimate.dropped}
         )
 
     def summary(self) -> None:
@@ -160,6 +174,15 @@ def strategy_for(plan: Plan, key: Key, cohorts: Cohorts, shapes: Shapes = ()) ->
     server, optimizer = plan.server(key), plan.optimizer(shapes)
     clip, half = plan.recipe.clip, plan.server_half
     return RoundStrategy(plan.terms(key), server, optimizer, cohorts, clip, half)
+
+
+def tally_of(tallier: Tallier, message: Message, reply: Message) -> Tally:
+    """Check a reply as the server would, and take the payload out of it."""
+    record: Any = message.content[RECORD_KEY]
+    asked = Request.from_record(record)
+    part = _contribution(reply, asked)
+    reply.content.pop(RECORD_KEY, None)
+    return replace(tallier(asked.round, part), bytes=len(part.payload))
 
 
 def _contribution(message: Message, asked: Request) -> Contribution:

@@ -15,6 +15,7 @@ from fedpriv.trust.asking import Asker
 from fedpriv.trust.robustness.aggregation import Aggregator, RobustServer
 from fedpriv.trust.robustness.attacks import Attack
 from fedpriv.trust.seams import PrivacyPlan, ServerSide, TrustModel
+from fedpriv.trust.tally import SummingServer, Tallier
 from fedpriv.updates.algorithms.server_half import ServerHalf
 from fedpriv.wire import Terms
 
@@ -52,6 +53,15 @@ class Plan:
     def server(self, key: Key) -> ServerSide:
         server = self.privacy.server(key)
         return server if self.aggregator is None else RobustServer(server, self.aggregator)
+
+    @property
+    def workers_add(self) -> bool:
+        """Whether a simulation's workers add up the answers. A robust rule needs each of them."""
+        return self.aggregator is None and self.privacy.has_large_rounds
+
+    def workers_tallier(self, key: Key) -> Tallier | None:
+        server = self.server(key) if self.workers_add else None
+        return server.tallier if isinstance(server, SummingServer) else None
 
     def tester(self, key: Key) -> Asker:
         """It has the whole budget of the clients who do not train."""

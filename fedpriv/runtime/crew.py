@@ -82,6 +82,15 @@ class _Worker:
         # Only now, since these may need the users' code too.
         return pickle.loads(function)(self._held[aside][1], pickle.loads(item))
 
+    def keep(self, task: bytes, item: bytes, parcel: Parcel | None = None) -> Any:
+        """For a function with two results. The caller need not fetch the second."""
+        results = self.call(task, item, parcel)
+        return (results, None) if isinstance(results, NotHeld) else results
+
+    def merge(self, task: bytes, *parts: Any) -> tuple[None, Any]:
+        *_, function = pickle.loads(task)
+        return None, pickle.loads(function)(parts)
+
 
 class Crew:
     """`ready` actors take work. Those in `coming` wait for a place, and join when they get one."""

@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -18,11 +18,13 @@ from fedpriv.runtime.ray_launcher import Workers, is_private, ray_session
 Held = TypeVar("Held")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Part = TypeVar("Part")
 
 _REPLACEMENTS_PER_TASK = 5
 # Ray sends a larger argument through its object store, where one copy serves a whole machine.
 INLINE_BYTES = 100_000
 _FEW_CALLS = 16
+FAN_IN = 8  # the parts that one call merges
 _shared_ids = itertools.count()
 
 
@@ -86,6 +88,24 @@ class Pool:
                 yield early.pop(turn)
                 turn += 1
 
+    def fold(
+        self,
+        function: Callable[[Held, Item], tuple[Result, Part]],
+        merge: Callable[[Sequence[Part]], Part],
+        shared: Shared[Held],
+        items: Sequence[Item],
+    ) -> tuple[list[Result], Part]:
+        """The items' results in order, and their parts merged into one.
+
+        Workers merge neighbouring parts in groups of any size, which must not change the outcome.
+        """
+        results, merged = [], merge([])
+        for item in items:
+            result, part = function(shared.value, item)
+            results.append(result)
+            merged = merge([merged, part])
+        return results, merged
+
 
 class RayPool(Pool):
     """The same on Ray actors, as many as have a place. A dead one's items are done again."""
@@ -112,20 +132,53 @@ class RayPool(Pool):
         items: Iterable[Item],
         depth: int = 1,
     ) -> Iterator[tuple[int, Result]]:
+        for position, result, _ in self._done(_call, function, shared, items, depth):
+            yield position, result
+
+    def fold(
+        self,
+        function: Callable[[Held, Item], tuple[Result, Part]],
+        merge: Callable[[Sequence[Part]], Part],
+        shared: Shared[Held],
+        items: Sequence[Item],
+    ) -> tuple[list[Result], Part]:
+        import ray
+
+        for _ in range(_REPLACEMENTS_PER_TASK):
+            # A part stays on the machine that made it. If that is lost, all is done again.
+            with suppress(ray.exceptions.ObjectLostError):
+                results, parts = _sorted(self._done(_keep, function, shared, items, 2))
+                while len(parts) > 2 * FAN_IN:  # with fewer, another level would save nothing
+                    groups = [parts[at : at + FAN_IN] for at in range(0, len(parts), FAN_IN)]
+                    _, parts = _sorted(self._done(_merge, merge, shared, groups, 1))
+                return results, merge(ray.get(parts))
+        raise FedprivError(
+            "the cluster keeps losing machines that hold a round's sums. Resume once it is stable"
+        )
+
+    def _done(
+        self,
+        send: Callable[..., tuple[Any, Any]],
+        function: Callable[..., Any],
+        shared: Shared[Held],
+        items: Iterable[Item],
+        depth: int,
+    ) -> Iterator[tuple[int, Any, Any]]:
+        """Each item's position, its result, and Ray's reference to what its worker has kept."""
         import ray
 
         crew, waiting = self._crew, enumerate(items)
         again: deque[tuple[int, Item]] = deque()
         deaths: Counter[int] = Counter()
-        running: dict[Any, tuple[int, Item, Any]] = {}
+        running: dict[Any, tuple[int, Item, Any, Any]] = {}
         ended: deque[Any] = deque()
         # Ray passes bytes as they are, but spends a third of a millisecond on other arguments.
         packed = pickle.dumps((shared.id, shared.aside, ray.cloudpickle.dumps(function)))
         order = packed if len(packed) < INLINE_BYTES else ray.put(packed)
 
         def submit(position: int, item: Item, actor: Any, *parcel: Parcel | None) -> None:
-            call = actor.call.remote(order, ray.cloudpickle.dumps(item), *parcel)
-            running[call] = (position, item, actor)
+            call, kept = send(actor, order, item, *parcel)
+            running[call] = (position, item, actor, kept)
 
         def feed(*actors: Any) -> None:
             for actor in actors:
@@ -143,7 +196,7 @@ class RayPool(Pool):
                 feed(*[newcomer] * depth)
             if task not in running:
                 continue
-            position, item, actor = running.pop(task)
+            position, item, actor, kept = running.pop(task)
             try:
                 result = ray.get(task)
             except ray.exceptions.RayTaskError as error:
@@ -157,7 +210,7 @@ class RayPool(Pool):
                     ) from error
                 crew.replace(actor)
                 again.append((position, item))
-                busy = {own for _, _, own in running.values()}
+                busy = {own for _, _, own, _ in running.values()}
                 feed(*(own for own in crew.ready if own not in busy))
                 continue
             if isinstance(result, NotHeld):
@@ -166,7 +219,28 @@ class RayPool(Pool):
                 continue
             if actor in crew.ready:
                 feed(actor)
-            yield position, result
+            yield position, result, kept
+
+
+def _call(actor: Any, order: Any, item: object, *parcel: Parcel | None) -> tuple[Any, None]:
+    import ray
+
+    return actor.call.remote(order, ray.cloudpickle.dumps(item), *parcel), None
+
+
+def _keep(actor: Any, order: Any, item: object, *parcel: Parcel | None) -> Any:
+    import ray
+
+    return actor.keep.options(num_returns=2).remote(order, ray.cloudpickle.dumps(item), *parcel)
+
+
+def _merge(actor: Any, order: Any, parts: list[Any]) -> Any:
+    return actor.merge.options(num_returns=2).remote(order, *parts)
+
+
+def _sorted(done: Iterable[tuple[int, Any, Any]]) -> tuple[list[Any], list[Any]]:
+    rows = sorted(done, key=lambda row: row[0])
+    return [result for _, result, _ in rows], [kept for _, _, kept in rows]
 
 
 def _ended(calls: list[Any]) -> list[Any]:

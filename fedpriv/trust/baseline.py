@@ -4,7 +4,9 @@ It is in no table of trust models, and no owner's policy can name it, so only a 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fedpriv.compressors.custom import probe
@@ -35,8 +37,8 @@ class _Plan(reporting.ReportingPlan):
     def encoding(self, key: Key) -> Encoding:
         return self.compressor_encoding(f"{__name__}:BASELINE", key)
 
-    def server(self, key: Key) -> reporting.ReportServer:
-        return reporting.ReportServer(_compressor(self.encoding(key), self.shape.dim), self.clip)
+    def builder(self, key: Key) -> Callable[[], Compressor]:
+        return partial(_compressor, self.encoding(key), self.shape.dim)
 
     def figures(self) -> dict[str, Any]:
         return super().figures() | {"epsilon_per_report": None, "delta_per_report": None}

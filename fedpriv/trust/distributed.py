@@ -32,6 +32,8 @@ from fedpriv.trust.seams import (
     TrustModel,
     Words,
 )
+from fedpriv.trust.sums import is_within
+from fedpriv.trust.tally import UNSOUND, SummingServer, Tallier, Tally
 from fedpriv.trust.views import Sight, Sum, SumView, View
 from fedpriv.wire import Encoding
 from fedpriv.wire.terms import NoisePurpose
@@ -194,7 +196,7 @@ class _Plan(gaussian_plan.GaussianPlan):
 
 
 @dataclass(frozen=True)
-class _Server(ServerSide):
+class _Server(SummingServer):
     plan: _Plan
     longest: float  # of what can be checked: one node's answer, or else the secure sum
 
@@ -203,36 +205,43 @@ class _Server(ServerSide):
         return self.plan.spares
 
     def lacks(self, offered: Contribution | None) -> bool:
-        return self.plan.honest > 1 and (offered is None or not self._is_whole(offered))
+        whole = 4 * self.plan.shape.dim
+        return self.plan.honest > 1 and (offered is None or len(offered.payload) != whole)
 
-    def _is_whole(self, part: Contribution) -> bool:
-        return len(part.payload) == 4 * self.plan.shape.dim
+    @property
+    def tallier(self) -> Tallier:
+        steps = self.longest / self.plan.noise_terms.step if self.plan.honest == 1 else None
+        return partial(_tally_of_steps, self.plan.shape.dim, steps)
 
-    def estimate(self, round: int, offered: Sequence[Contribution]) -> Estimate:
+    def release(self, round: int, tally: Tally) -> Estimate:
         plan, shape = self.plan, self.plan.shape
-        answers = [np.frombuffer(part.payload, "<u4") for part in offered if self._is_whole(part)]
-        senders = len(answers)
+        steps = tally.floats(shape.dim)
         if plan.honest > 1:
-            answers = [np.asarray(np.sum(answers, axis=0, dtype=np.uint32))]
-        sums = (answer.astype(np.int32) * plan.noise_terms.step for answer in answers)
-        sound = [each for each in sums if np.linalg.norm(each) <= self.longest]
-        if plan.honest == 1:
-            senders = len(sound)
-        elif not sound:
-            raise FedprivError(
-                f"the nodes' masks do not cancel in round {round}, so its sum is random and the "
-                "last model stands. Have every owner approve the same roster, and begin a new run"
-            )
+            steps = steps.astype(np.int64).astype(np.int32)  # the masks cancel modulo 2³²
+            if not is_within(steps, self.longest / plan.noise_terms.step):
+                raise FedprivError(
+                    f"the nodes' masks do not cancel in round {round}, so its sum is random and "
+                    "the last model stands. Have every owner approve the same roster, and begin "
+                    "a new run"
+                )
         cohort = plan.sampler.expected_cohort
-        mean = sum(sound, np.zeros(shape.dim)) * (plan.clip / cohort)
+        mean = steps * plan.noise_terms.step * (plan.clip / cohort)
         mean[shape.dim - shape.votes :] /= shape.node_steps  # updates add up, and votes do not
-        reports = math.ceil(cohort * senders / shape.nodes) * shape.node_steps
-        return Estimate(mean.astype(np.float32), reports, len(offered) - senders)
+        reports = math.ceil(cohort * tally.sound / shape.nodes) * shape.node_steps
+        return Estimate(mean.astype(np.float32), reports, tally.dropped)
 
     def node_mean(self, round: int, part: Contribution) -> Estimate:
         shape, share = self.plan.shape, self.estimate(round, [part])
         times = shape.clients / _node_sizes(shape)[part.node]
         return share._replace(mean=share.mean * np.float32(times))
+
+
+def _tally_of_steps(dim: int, longest: float | None, round: int, part: Contribution) -> Tally:
+    """A masked answer may be of any norm."""
+    if len(part.payload) != 4 * dim:
+        return UNSOUND
+    steps = np.frombuffer(part.payload, "<i4")
+    return Tally(steps, 1) if longest is None or is_within(steps, longest) else UNSOUND
 
 
 def _node_sizes(shape: Sizes) -> Sequence[int]:

@@ -2,8 +2,9 @@
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -25,7 +26,8 @@ from fedpriv.trust.seams import (
     TrustModel,
     Updates,
 )
-from fedpriv.trust.sums import PlainSumNode, SumServer, add_sound
+from fedpriv.trust.sums import PlainSumNode, SumServer, tally_of_sum
+from fedpriv.trust.tally import UNSOUND, SummingServer, Tallier, Tally
 from fedpriv.wire import Encoding, Reply, Request, Terms
 
 _NAME = "none"
@@ -62,30 +64,28 @@ class _Plan(PrivacyPlan):
 
 
 @dataclass(frozen=True)
-class _MeanServer(ServerSide):
+class _MeanServer(SummingServer):
     """Divides by the weight of those who answered. Each of them has one vote on the clip."""
 
     shape: Sizes
     clip: float
 
-    def estimate(self, round: int, offered: Sequence[Contribution]) -> Estimate:
-        total = np.zeros(self.shape.dim)
-        sound, weight = [], 0.0
-        for part, own in map(self._weighed, offered):
-            if 0 <= own <= part.clients and add_sound(total, [part], self.clip):
-                sound.append(part.clients)
-                weight += own
-        reports = sum(sound)
-        update, votes = np.split(total, [len(total) - self.shape.votes])
-        update *= self.clip / weight if weight else 0
-        votes *= self.clip / max(1, reports)
-        return Estimate(total.astype(np.float32), reports, len(offered) - len(sound))
+    @property
+    def tallier(self) -> Tallier:
+        tallier = _tally_of_weighed if self.shape.weighted else tally_of_sum
+        return partial(tallier, self.shape.dim, self.clip)
 
-    def _weighed(self, part: Contribution) -> tuple[Contribution, float]:
-        if not self.shape.weighted:
-            return part, part.clients
-        (weight,) = _WEIGHT.unpack(part.payload[-_WEIGHT.size :].ljust(_WEIGHT.size))
-        return replace(part, payload=part.payload[: -_WEIGHT.size]), weight
+    def release(self, round: int, tally: Tally) -> Estimate:
+        dim = self.shape.dim
+        update, votes = np.split(tally.floats(dim), [dim - self.shape.votes])
+        means = update / (tally.weight or math.inf), votes / max(1, tally.reports)
+        return Estimate(np.concatenate(means, dtype=np.float32), tally.reports, tally.dropped)
+
+
+def _tally_of_weighed(dim: int, clip: float, round: int, part: Contribution) -> Tally:
+    (weight,) = _WEIGHT.unpack(part.payload[-_WEIGHT.size :].ljust(_WEIGHT.size))
+    own = tally_of_sum(dim, clip, round, replace(part, payload=part.payload[: -_WEIGHT.size]))
+    return replace(own, weight=weight) if own.sound and 0 <= weight <= part.clients else UNSOUND
 
 
 class _WeighingNode(PlainSumNode):

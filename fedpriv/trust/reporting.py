@@ -1,8 +1,9 @@
 """What local and shuffle trust share: one private report a client, from a compressor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from fedpriv.noise.mechanisms import is_noise, is_noise_option
 from fedpriv.numerics import rounding
 from fedpriv.numerics.randomness import Key
 from fedpriv.trust.seams import Contribution, Estimate, Indices, PrivacyPlan, ServerSide, Train
+from fedpriv.trust.tally import UNSOUND, SummingServer, Tallier, Tally
 from fedpriv.trust.views import ReportView, View
 from fedpriv.wire import Encoding, Request
 
@@ -93,9 +95,48 @@ class ReportServer(ServerSide):
             total = _decoded(codec, sound)
         reports = sum(part.clients for part in sound)
         dropped = sum(1 for part in offered if part.clients or part.payload) - len(sound)
-        return Estimate(
-            (total * (self.clip / max(1, reports))).astype(np.float32), reports, dropped
-        )
+        return self.averaged(total, reports, dropped)
+
+    def averaged(self, total: Any, reports: int, dropped: int) -> Estimate:
+        mean = total * (self.clip / max(1, reports))
+        return Estimate(mean.astype(np.float32), reports, dropped)
+
+
+@dataclass(frozen=True)
+class _NodeByNode(SummingServer):
+    """Debiases each node's reports alone, for rounds in which they are larger than their sums."""
+
+    server: ReportServer
+    build: Callable[[], Compressor]
+
+    def first_reports(self, round: int, asked: Sequence[int]) -> list[int]:
+        return self.server.first_reports(round, asked)
+
+    @cached_property
+    def tallier(self) -> Tallier:
+        return _ReportTallier(self.build)
+
+    def release(self, round: int, tally: Tally) -> Estimate:
+        total = tally.floats(self.server.compressor.dim)
+        return self.server.averaged(total, tally.reports, tally.dropped)
+
+
+@dataclass(frozen=True)
+class _ReportTallier:
+    build: Callable[[], Compressor]  # a user's own may not survive the way to a worker
+
+    @cached_property
+    def _compressor(self) -> Compressor:
+        return self.build()
+
+    def __call__(self, round: int, part: Contribution) -> Tally:
+        codec = self._compressor.for_round(round)
+        if len(part.payload) != payload_size(part.clients, codec.bits):
+            return UNSOUND
+        try:
+            return Tally(_decoded(codec, [part]), 1, part.clients) if part.clients else Tally()
+        except PayloadError:
+            return UNSOUND
 
 
 def _decoded(codec: Compressor, parts: Sequence[Contribution]) -> Any:
@@ -139,8 +180,20 @@ class ReportingPlan(PrivacyPlan):
             **others,
         )
 
-    def server(self, key: Key) -> ReportServer:
-        return ReportServer(self.encoding(key).compressor(self.shape.dim), self.clip)
+    def builder(self, key: Key) -> Callable[[], Compressor]:
+        return partial(self.encoding(key).compressor, self.shape.dim)
+
+    def one_pass_server(self, key: Key) -> ReportServer:
+        return ReportServer(self.builder(key)(), self.clip)
+
+    def server(self, key: Key) -> ServerSide:
+        server = self.one_pass_server(key)
+        return _NodeByNode(server, self.builder(key)) if self.has_large_rounds else server
+
+    @property
+    def has_large_rounds(self) -> bool:
+        sums = 4 * self.shape.dim * self.shape.nodes
+        return super().has_large_rounds and self.round_bytes >= sums
 
     @property
     def needs_the_mean(self) -> None:

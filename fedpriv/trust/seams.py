@@ -20,6 +20,8 @@ Indices = NDArray[np.int64]
 Adjacency = Literal["replacement", "zero-out"]
 Statement = Mapping[str, Any]
 
+LARGE_ROUND_BYTES = 1_000_000
+
 
 class Updates(Protocol):
     """The updates of one batch of clients, each of which depends on its own data alone."""
@@ -260,6 +262,11 @@ class PrivacyPlan(ABC):
         """The uplink of one round in which nobody drops out."""
         senders = min(self.shape.nodes, round(self.sampler.expected_cohort))
         return senders * self.bits_per_report // 8
+
+    @property
+    def has_large_rounds(self) -> bool:
+        """Whether a round's answers are worth adding up where they are made."""
+        return self.round_bytes >= LARGE_ROUND_BYTES
 
     @property
     def largest_reply(self) -> int:

@@ -86,8 +86,8 @@ class _Plan(reporting.ReportingPlan):
     def encoding(self, key: Key) -> Encoding:
         return self.compressor_encoding(_NAME, key, details=self.passes.model_dump())
 
-    def server(self, key: Key) -> reporting.ReportServer:
-        return _Server(super().server(key).compressor, self.clip, self.passes, self.shape.clients)
+    def one_pass_server(self, key: Key) -> reporting.ReportServer:
+        return _Server(self.builder(key)(), self.clip, self.passes, self.shape.clients)
 
     def figures(self) -> dict[str, Any]:
         return super().figures() | {

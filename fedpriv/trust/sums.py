@@ -1,7 +1,7 @@
 """Sums of clipped updates: forming one on a node, and adding up the nodes' on the server."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,9 +15,9 @@ from fedpriv.trust.seams import (
     Membership,
     NodeSide,
     Price,
-    ServerSide,
     Train,
 )
+from fedpriv.trust.tally import UNSOUND, SummingServer, Tallier, Tally
 from fedpriv.wire import Reply, Request
 
 if TYPE_CHECKING:
@@ -32,11 +32,11 @@ def clipped_sum(
 ) -> NDArray[Any]:
     """Always finite, and no longer than its clients' clips allow, whatever they hold."""
     total = _added(train, slots, clip, dim)
-    if not _is_within(total, len(slots) * clip):
+    if not is_within(total, len(slots) * clip):
         # Dropping or refusing this sum would show that one client broke it. So each goes alone.
         total = np.zeros(dim)
         for slot in slots[:, None]:
-            if _is_within(own := _added(train, slot, clip, dim), clip):
+            if is_within(own := _added(train, slot, clip, dim), clip):
                 total += own
     return total.astype(dtype, copy=False)
 
@@ -52,9 +52,10 @@ def _added(train: Train, slots: Indices, clip: float, dim: int) -> NDArray[Any]:
     return total
 
 
-def _is_within(total: NDArray[Any], bound: float) -> bool:
+def is_within(total: NDArray[Any], bound: float) -> bool:
     """False for a NaN."""
-    return bool(np.einsum("i,i", total, total, dtype=float) <= (bound * (1 + _ROUNDING)) ** 2)
+    with np.errstate(invalid="ignore"):
+        return bool(np.einsum("i,i", total, total, dtype=float) <= (bound * (1 + _ROUNDING)) ** 2)
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class PlainSumNode(NodeSide):
 
 
 @dataclass(frozen=True)
-class SumServer(ServerSide):
+class SumServer(SummingServer):
     """Adds the round's noise, whoever came, and divides by a number fixed in advance."""
 
     dim: int
@@ -81,26 +82,22 @@ class SumServer(ServerSide):
     denominator: float
     noise: "NoiseStream | None"
 
-    def estimate(self, round: int, offered: Sequence[Contribution]) -> Estimate:
-        total = np.zeros(self.dim) if self.noise is None else self.noise.draw(round)
-        sound = add_sound(total, offered, self.clip)
+    @property
+    def tallier(self) -> Tallier:
+        return partial(tally_of_sum, self.dim, self.clip)
+
+    def release(self, round: int, tally: Tally) -> Estimate:
+        total = tally.floats(self.dim) / self.clip
         if self.noise is not None:
-            total = to_grid(total, grid_step(self.noise.scale))
+            total = to_grid(total + self.noise.draw(round), grid_step(self.noise.scale))
         mean = (total * (self.clip / self.denominator)).astype(np.float32)
-        return Estimate(mean, sum(part.clients for part in sound), len(offered) - len(sound))
+        return Estimate(mean, tally.reports, tally.dropped)
 
 
-def add_sound(
-    total: NDArray[np.float64], offered: Sequence[Contribution], clip: float
-) -> list[Contribution]:
-    """Add the sums that their clients could have made, in clips, and say which those were."""
-    sound = []
-    for part in offered:
-        if len(part.payload) != 4 * len(total):
-            continue
-        with np.errstate(invalid="ignore"):
-            in_clips = np.divide(np.frombuffer(part.payload, "<f4"), clip, dtype=float)
-        if np.linalg.norm(in_clips) <= part.clients * (1 + _ROUNDING):  # false for NaN
-            total += in_clips
-            sound.append(part)
-    return sound
+def tally_of_sum(dim: int, clip: float, round: int, part: Contribution) -> Tally:
+    """A sum is sound if its clients could have made it."""
+    if len(part.payload) != 4 * dim:
+        return UNSOUND
+    if not is_within(total := np.frombuffer(part.payload, "<f4"), part.clients * clip):
+        return UNSOUND
+    return Tally(total, 1, part.clients, part.clients)

@@ -3,12 +3,11 @@
 Any worker can then serve any node, on any machine, and work that is done again gives the same bits.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import ConfigRecord, Message
-from flwr.serverapp import Grid
 
 from fedpriv.clients.store import ClientStore
 from fedpriv.data.clients.partitions import Indices
@@ -20,28 +19,20 @@ Chosen = Callable[[Request], Indices]
 
 @dataclass(frozen=True)
 class StateCarrier:
-    """Serves the server app as its Grid. The new states count once their round is committed."""
+    """The new states count once their round is committed."""
 
-    grid: Grid
     store: ClientStore
     chosen: Chosen
 
-    def get_node_ids(self) -> Iterable[int]:
-        return self.grid.get_node_ids()
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> list[Message]:
-        messages, round = list(messages), 0
+    def load(self, messages: list[Message]) -> None:
         for message in messages:
             record: Any = message.content[RECORD_KEY]
-            request = Request.from_record(record)
-            round, clients = request.round, map(str, self.chosen(request).tolist())
+            clients = map(str, self.chosen(Request.from_record(record)).tolist())
             message.content[STATES_KEY] = ConfigRecord({c: self.store.get(c) for c in clients})
-        replies = list(self.grid.send_and_receive(messages, timeout=timeout))
+
+    def unload(self, round: int, messages: list[Message], replies: list[Message]) -> None:
         for message in messages:
             del message.content[STATES_KEY]
         for reply in filter(Message.has_content, replies):
             states: Any = reply.content.pop(STATES_KEY)
             self.store.put(round, states)
-        return replies

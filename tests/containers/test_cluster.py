@@ -39,7 +39,8 @@ class Paced(nn.Sequential):
         return super().forward(images)
 
 def paced(input_shape, outputs):
-    return Paced(nn.AvgPool2d(25), nn.Conv2d(3, outputs, 4), nn.Flatten())
+    wide = nn.Conv2d(3, 1000, 4)  # enough for the workers to add up the answers
+    return Paced(nn.AvgPool2d(25), wide, nn.Flatten(), nn.Linear(1000, outputs))
 """
 CONFIG = """
 seed = 0

@@ -9,12 +9,14 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 
 from fedpriv import __version__
 from fedpriv.errors import FedprivError, InputError
 from fedpriv.runtime import bound_process, crew
+from fedpriv.runtime import pool as pool_module
 from fedpriv.runtime.pool import open_pool
 from fedpriv.runtime.ray_launcher import (
     NO_TPU,
@@ -94,6 +96,45 @@ class TestOnACluster:
                 results[position] = result
                 assert len(results) < 3000
             assert pool.size == 2 and {value for value, _ in results.values()} == {101}
+
+    def test_the_driver_merges_only_a_few_parts(self, empty_cluster):
+        driver, merged_here = os.getpid(), []
+
+        def merge(parts):
+            if os.getpid() == driver:
+                merged_here.append(len(parts))
+            return np.concatenate(parts)
+
+        with open_pool(2) as pool:
+            folded = pool.fold(
+                lambda _, n: (-n, np.full(20_000, n)), merge, pool.share(0), range(70)
+            )
+        assert folded[0] == [-n for n in range(70)]
+        assert np.array_equal(folded[1], np.repeat(range(70), 20_000)) and merged_here == [9]
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("items", [4, 20])
+    def test_parts_that_go_with_their_machine_are_made_again(
+        self, empty_cluster, monkeypatch, items
+    ):
+        def then_lose_a_machine(done):
+            passes.append(in_order(done))
+            if len(passes) == 1:
+                empty_cluster.remove_node(doomed)
+            return passes[-1]
+
+        def work(_, item):
+            import ray
+
+            return ray.get_runtime_context().get_node_id(), np.full(20_000, item)
+
+        passes, in_order = [], pool_module._sorted
+        doomed, _ = (empty_cluster.add_node(num_cpus=1, resources=dict(NO_TPU)) for _ in range(2))
+        monkeypatch.setattr(pool_module, "_sorted", then_lose_a_machine)
+        with open_pool(None, most=items) as pool:
+            machines, merged = pool.fold(work, np.concatenate, pool.share(0), range(items))
+        assert doomed.node_id in set(passes[0][0]) - set(machines)
+        assert np.array_equal(merged, np.repeat(range(items), 20_000))
 
     def test_a_worker_of_another_release_is_refused_by_name(self, empty_cluster, monkeypatch):
         monkeypatch.setattr(crew, "__version__", "99.0")

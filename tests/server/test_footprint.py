@@ -12,6 +12,7 @@ from fedpriv.machine_memory import Room
 from fedpriv.server import footprint
 from fedpriv.server.footprint import Need, workers_that_fit
 
+MEDIAN = {"privacy.mechanism": "none", "privacy.epsilon": None, "training.aggregate": "median"}
 MANY = {"data.partition": "resample", "data.clients": 10**9}
 WIDE = {"model.name": "mlp", "model.options": {"hidden": 10**4}}
 
@@ -49,8 +50,8 @@ def test_a_containers_limit_is_found(container, groups, limits):
     [
         ({"model.name": "vgg", "model.options": {"width": 10**5}}, r"\[model.options\]"),
         (WIDE | {"privacy.mechanism": "bisr", "training.rounds": 20, "privacy.bands": 20}, "bands"),
-        (WIDE | {"privacy.mechanism": "dp-sgd", "data.nodes": 100}, "data.nodes"),
-        (WIDE | {"privacy.mechanism": "privunit"}, "clients_per_round"),
+        (WIDE | MEDIAN | {"data.nodes": 100}, "data.nodes"),
+        (WIDE | {"privacy.mechanism": "privunit", "data.nodes": 1}, "clients_per_round"),
         (WIDE | {"training.batch_size": 4096}, "batch_size"),
         (MANY | {"training.clients_per_round": 10**8}, "clients_per_round"),
     ],
