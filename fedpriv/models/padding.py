@@ -10,12 +10,16 @@ from torch import Tensor, nn
 from fedpriv.features.record import PADDING
 
 
+def used_lengths(tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+    """For each row, the length after which there is only padding."""
+    return np.asarray(((tokens > PADDING) * np.arange(1, tokens.shape[-1] + 1)).max(-1))
+
+
 def cut_lengths(tokens: NDArray[np.int64]) -> NDArray[np.int64]:
     """For each row, the shortest of a few fixed lengths that holds it: 8, 12, 16, 24, 32, 48…"""
     most = tokens.shape[-1]
-    used = ((tokens > PADDING) * np.arange(1, most + 1)).max(-1)
     lengths = np.outer(2 ** np.arange(most.bit_length() + 1), (8, 12)).ravel().clip(max=most)
-    return np.asarray(lengths[np.searchsorted(lengths, used)])
+    return np.asarray(lengths[np.searchsorted(lengths, used_lengths(tokens))])
 
 
 class PaddedModel(nn.Module, ABC):

@@ -17,6 +17,7 @@ from fedpriv import plugins
 from fedpriv.data.clients.client_data import Batch
 from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError
+from fedpriv.features.record import PADDING
 from fedpriv.tasks.segmentation import overlaps
 
 if TYPE_CHECKING:
@@ -89,6 +90,10 @@ class Objective(ABC):
     def padded_rows(self, batch: Batch) -> NDArray[Any]:
         """What shows where texts end, shaped (clients, steps, examples, tokens)."""
         return batch.inputs().swapaxes(0, 1)
+
+    def end_blank_texts(self, blank: Batch, length: int) -> None:
+        """From here on, their `padded_rows` hold padding."""
+        blank.data.examples.inputs[..., length:] = PADDING
 
     @abstractmethod
     def _usual_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor": ...
@@ -224,6 +229,9 @@ class NextToken(Objective):
 
     def padded_rows(self, batch: Batch) -> NDArray[Any]:
         return batch.targets
+
+    def end_blank_texts(self, blank: Batch, length: int) -> None:
+        blank.targets[..., length:] = PADDING
 
     def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         """A user's loss gets each position as an example of its own."""

@@ -91,7 +91,7 @@ def test_a_language_model_learns_the_next_token_with_its_own_tokenizer(reviews, 
 
 @pytest.mark.parametrize("alike", [True, False])
 def test_sorting_by_length_gives_each_client_its_update_from_alone(reviews, monkeypatch, alike):
-    monkeypatch.setattr(ByLength, "_rounds_alike", lambda *_: alike)
+    monkeypatch.setattr(ByLength, "_tried", lambda _, width, *more: _Lanes(width, alike))
     task, data = prepare(load_config(reviews))
     learner = Learner(task.model, task.schema, algorithm_for(local_training(task.config)))
     learner.load(np.random.default_rng(0).normal(0, 0.3, task.dim).astype(np.float32))
@@ -118,8 +118,8 @@ def test_a_kernel_that_rounds_by_lane_is_noticed(reviews, monkeypatch):
     local = Learner(task.model, task.schema, algorithm_for(local_training(task.config))).local
     exact = ByLength._rows
 
-    def uneven(self, batch):
-        rows, losses = exact(self, batch)
+    def uneven(self, batch, tokens):
+        rows, losses = exact(self, batch, tokens)
         rows[:] = rows[0]
         rows[-1, 0] = rows[-1, 0].nextafter(torch.tensor(9.0))
         return rows, losses

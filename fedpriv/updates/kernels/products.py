@@ -1,21 +1,30 @@
-"""Matrix products by oneDNN, which on AMD's processors with AVX-512 takes half the time of MKL.
+"""Quicker matrix products than MKL's. They are never used for norms.
 
-With AVX2 alone it gains nothing, and is slow on transposed weights. It is never used for norms.
+oneDNN takes down to half the time on AMD's processors with AVX-512. With AVX2 alone it gains
+nothing, and is slow on transposed weights. Our own product leaves out rows of padding.
 """
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 _MUCH_WORK = 2**20  # multiplications
-_TUNED = torch.backends.mkldnn.is_available() and "512" in torch.backends.cpu.get_cpu_capability()
+_VECTORS = torch.backends.cpu.get_cpu_capability()
+SKIPS = _VECTORS.startswith("AVX")  # our product is tuned for no other processor
+_WIDE = "512" in _VECTORS
+_TUNED = torch.backends.mkldnn.is_available() and _WIDE
 
 
 def gains(rows: Tensor, weight: Tensor) -> bool:
     """Whether `quick_linear` differs from `linear`. It follows from shapes and types alone."""
+    return _TUNED and _is_large(rows, weight)
+
+
+def _is_large(rows: Tensor, weight: Tensor) -> bool:
     return (
-        _TUNED
-        and rows.numel() * len(weight) >= _MUCH_WORK
+        rows.numel() * len(weight) >= _MUCH_WORK
         and rows.is_cpu
         and rows.dtype == weight.dtype == torch.float32
         and rows.layout == weight.layout == torch.strided
@@ -30,3 +39,29 @@ def quick_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     bias = None if bias is None else bias.contiguous()
     found: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
     return found
+
+
+def can_skip(rows: Tensor, weight: Tensor) -> bool:
+    """Whether `linear_of` takes them. It follows from shapes and types alone."""
+    return (
+        SKIPS
+        and not (weight.shape[0] % 16 or weight.shape[1] % 16)
+        and _is_large(rows, weight)
+        and (weight.is_contiguous() or weight.T.is_contiguous())
+    )
+
+
+def linear_of(
+    wanted: NDArray[np.bool_], rows: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`quick_linear` in the `wanted` rows, and zeros in the others."""
+    from fedpriv.numerics.jit import scratch
+    from fedpriv.updates.kernels import chosen_rows
+
+    out, turned = rows.new_empty(len(rows), len(weight)), not weight.is_contiguous()
+    bias = out.new_zeros(len(weight)) if bias is None else bias
+    parts = rows, weight.T if turned else weight, bias
+    left, right, shift = (part.detach().contiguous().numpy() for part in parts)
+    (panel,) = scratch(1, chosen_rows.PANEL)
+    chosen_rows.multiply(left, wanted, right, turned, shift, _WIDE, panel, out.numpy())
+    return out

@@ -14,7 +14,7 @@ from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.nn import functional
 
 from fedpriv.updates.kernels.image_layers import By, Norm, affine_of, suits_norm
-from fedpriv.updates.kernels.products import gains, quick_linear
+from fedpriv.updates.kernels.products import can_skip, gains, linear_of, quick_linear
 from fedpriv.updates.methods.ghost.tape import Tape, Uses
 from fedpriv.updates.methods.interception import is_plain_look_up, padding_row
 
@@ -23,13 +23,21 @@ class _QuickLinear(torch.autograd.Function):
     """With weights that take no gradient."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.weight = weight
-        return quick_linear(rows, weight, bias)
+    def forward(context: Any, by: Any, rows: Tensor, weight: Tensor, bias: Any) -> Any:
+        context.by, context.weight = by, weight
+        return by(rows, weight, bias)
 
     @staticmethod
-    def backward(context: Any, grads: Tensor) -> tuple[Tensor, None, None]:
-        return quick_linear(grads, context.weight.T), None, None
+    def backward(context: Any, grads: Tensor) -> tuple[None, Tensor, None, None]:
+        return None, context.by(grads, context.weight.T), None, None
+
+
+def _product(tape: Tape, inputs: Tensor, rows: Tensor, matrix: Tensor) -> Callable[..., Any]:
+    tokens = tape.tokens
+    by_token = tokens is not None and inputs.shape[1:-1] in (tokens.shape[1:], (tokens[0].size,))
+    if tokens is not None and by_token and can_skip(rows, matrix):
+        return partial(_QuickLinear.apply, partial(linear_of, tokens.ravel()))
+    return partial(_QuickLinear.apply, quick_linear) if gains(rows, matrix) else functional.linear
 
 
 def linear(
@@ -43,8 +51,7 @@ def linear(
     rows = inputs.reshape(-1, inputs.shape[-1])
     matrix = matrix.T if turned else matrix
     with temporarily_pop_interpreter_stack():
-        product = _QuickLinear.apply if gains(rows, matrix) else functional.linear
-        outputs = product(rows, matrix, tape.shared(bias))
+        outputs = _product(tape, inputs, rows, matrix)(rows, matrix, tape.shared(bias))
     seen = rows.detach().unflatten(0, (tape.clients, -1))
 
     def of_weight(uses: Uses, grads: Tensor) -> None:

@@ -11,7 +11,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -115,14 +117,19 @@ class OnePass:
         grouped += [own.num_features for own in layers if isinstance(own, nn.InstanceNorm2d)]
         self._channels_last = local.device == "cpu" and not any(own % LANES for own in grouped)
 
-    def __call__(self, batch: Batch, mode: Callable[[Tape], _Ruled] = _Ruled) -> Trained:
+    def __call__(
+        self,
+        batch: Batch,
+        mode: Callable[[Tape], _Ruled] = _Ruled,
+        tokens: NDArray[np.bool_] | None = None,
+    ) -> Trained:
         local = self._local
         inputs, targets, shares = next(local.steps(batch))
         uses = [Uses(weight, len(batch)) for weight in local.weights.values()]
         root = torch.zeros((), device=local.device, requires_grad=True)
 
         def losses(inputs: Tensor, targets: Tensor) -> Tensor:
-            tape = Tape(uses, root, batch.seeds, self._channels_last)
+            tape = Tape(uses, root, batch.seeds, self._channels_last, tokens)
             for holder, name, _, number in self._places:
                 holder[name] = tape.weights[number]
             for layer in self.recurrent:  # on a GPU, it would ask where each view lies

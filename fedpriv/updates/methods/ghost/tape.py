@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch._C._functorch import (
     _add_batch_dim,
@@ -89,9 +91,20 @@ Note = Callable[[Uses, Tensor], object]
 
 
 class Tape:
-    """Made within `vmap`. A gradient for `root` runs every note of `watch`."""
+    """Made within `vmap`. A gradient for `root` runs every note of `watch`.
 
-    def __init__(self, uses: list[Uses], root: Tensor, seeds: Indices, channels_last: bool) -> None:
+    `tokens` is shaped (clients, examples, length), and false where a dense layer may give zeros.
+    """
+
+    def __init__(
+        self,
+        uses: list[Uses],
+        root: Tensor,
+        seeds: Indices,
+        channels_last: bool,
+        tokens: NDArray[np.bool_] | None,
+    ) -> None:
+        self.tokens = tokens
         self._level, self._root, self._seeds = current_level(), root, seeds
         self.clients, self.channels_last = len(seeds), channels_last
         self.made: list[Tensor] | None = None  # a trial collects the rules' outputs here
