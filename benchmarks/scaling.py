@@ -23,7 +23,7 @@ from fedpriv.runtime.pool import FAN_IN, open_pool
 from fedpriv.runtime.ray_launcher import Workers, ray_session
 from fedpriv.server import WORKER_IMPORTS
 from fedpriv.server.simulation import simulate
-from fedpriv.trust.tally import Tally
+from fedpriv.trust.summing.subtotals import Subtotal
 
 HIDDEN = 4000  # units of a wide model, with 75 weights each
 CORES = (16, 64, 256, 1000)
@@ -72,7 +72,7 @@ def call_seconds(calls=2000):
 
 def add_seconds(size=10**6):
     """For each weight of a partial sum that a worker merges."""
-    parts = [[Branch(place, 1, Tally(np.ones(size)))] for place in range(FAN_IN)]
+    parts = [[Branch(place, 1, Subtotal(np.ones(size)))] for place in range(FAN_IN)]
     return min(timeit.repeat(lambda: joined(parts), number=1, repeat=9)) / (FAN_IN * size)
 
 

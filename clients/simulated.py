@@ -13,7 +13,7 @@ from fedpriv.numerics.randomness import Key
 from fedpriv.trust import accept
 from fedpriv.trust.robustness.attacks import Attack
 from fedpriv.trust.seams import Indices, Membership, NodeSide, Train
-from fedpriv.trust.secure_sum import RingPeers
+from fedpriv.trust.summing.secure_sum import RingPeers
 from fedpriv.updates.health import Health
 from fedpriv.updates.remembering import Memory
 from fedpriv.wire import DIAGNOSTICS_KEY, RECORD_KEY, STATES_KEY, Fields, Request, Terms

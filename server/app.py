@@ -18,7 +18,7 @@ from fedpriv.server.diagnostics import FailureWatch, read_health, tuning_figures
 from fedpriv.server.memory.carrier import Chosen, StateCarrier
 from fedpriv.server.session import OnRound, Session
 from fedpriv.strategies.rounds import Cohorts, strategy_for
-from fedpriv.trust.tally import Tally
+from fedpriv.trust.summing.subtotals import Subtotal
 
 # A seeded run repeats bit for bit and protects nobody, so it need not commit every round.
 _SEEDED_COMMIT_SECONDS = 1.0
@@ -79,8 +79,8 @@ def _train(
         if carrier:
             carrier.load(messages)
         if isinstance(grid, PoolGrid) and grid.can_add:
-            replies, tally = grid.send_and_add(messages, Tally())
-            arrays, counts = strategy.aggregate_tally(round, tally)
+            replies, total = grid.send_and_add(messages, Subtotal())
+            arrays, counts = strategy.aggregate_total(round, total)
         else:
             replies = list(grid.send_and_receive(messages, timeout=timeout))
             arrays, counts = strategy.aggregate_train(round, replies)

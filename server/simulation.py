@@ -38,7 +38,7 @@ from fedpriv.server.preparation import prepare
 from fedpriv.server.resuming import reopen_finished
 from fedpriv.server.session import OnRound, Session, finish, open_session, plan_task
 from fedpriv.server.task import Task
-from fedpriv.strategies.rounds import Cohorts, tally_of
+from fedpriv.strategies.rounds import Cohorts, subtotal_of
 
 _NODE_WAIT_SECONDS = 60
 
@@ -104,8 +104,8 @@ def simulate(
                 session = replace(session, personal_metrics=partial(personal_metrics, data=data))
                 with tensorboard.following(folder, plan.config, on_round) as watcher:
                     server_app, client_app = simulation_apps(session, data, watcher, callbacks)
-                    tallier = plan.workers_tallier(session.key)
-                    term_of = partial(tally_of, tallier) if tallier else None
+                    checker = plan.workers_checker(session.key)
+                    term_of = partial(subtotal_of, checker) if checker else None
                     grid = PoolGrid(pool, client_app, plan.nodes, term_of)
                     importlib.import_module("matplotlib.figure")  # the report's, as workers start
                     grid.wait_until_ready()

@@ -24,7 +24,7 @@ from fedpriv.numerics.randomness import Key
 from fedpriv.optimisers.server_optimizer import ServerOptimizer, Shapes, Vector
 from fedpriv.plan.frozen import Plan
 from fedpriv.trust.seams import Contribution, Estimate, ServerSide
-from fedpriv.trust.tally import SummingServer, Tallier, Tally
+from fedpriv.trust.summing.subtotals import Checker, Subtotal, SummingServer
 from fedpriv.updates.algorithms.server_half import ServerHalf
 from fedpriv.updates.clip_rules import Clip
 from fedpriv.wire import RECORD_KEY, WEIGHTS_KEY, Reply, Request, Terms, flatten
@@ -143,13 +143,15 @@ class RoundStrategy(NeverEvaluating):
             return self._sent, MetricRecord({**counts})
         return self._step(server_round, self.server.estimate(server_round, in_order), counts)
 
-    def aggregate_tally(self, server_round: int, tally: Tally) -> tuple[ArrayRecord, MetricRecord]:
-        """The same from the sum of `tally_of` every reply, as a simulation's workers form it."""
+    def aggregate_total(
+        self, server_round: int, whole: Subtotal
+    ) -> tuple[ArrayRecord, MetricRecord]:
+        """The same from the sum of `subtotal_of` every reply, as a simulation's workers form it."""
         self._check_turn(server_round)
         assert isinstance(self.server, SummingServer)
         self.finished_round = server_round
-        counts = {"reports": 0, "bytes": tally.bytes, "dropped": 0, "absent": len(self.lost)}
-        return self._step(server_round, self.server.release(server_round, tally), counts)
+        counts = {"reports": 0, "bytes": whole.bytes, "dropped": 0, "absent": len(self.lost)}
+        return self._step(server_round, self.server.release(server_round, whole), counts)
 
     def _step(
         self, round: int, estimate: Estimate, counts: dict[str, int]
@@ -176,13 +178,13 @@ def strategy_for(plan: Plan, key: Key, cohorts: Cohorts, shapes: Shapes = ()) ->
     return RoundStrategy(plan.terms(key), server, optimizer, cohorts, clip, half)
 
 
-def tally_of(tallier: Tallier, message: Message, reply: Message) -> Tally:
+def subtotal_of(checker: Checker, message: Message, reply: Message) -> Subtotal:
     """Check a reply as the server would, and take the payload out of it."""
     record: Any = message.content[RECORD_KEY]
     asked = Request.from_record(record)
     part = _contribution(reply, asked)
     reply.content.pop(RECORD_KEY, None)
-    return replace(tallier(asked.round, part), bytes=len(part.payload))
+    return replace(checker(asked.round, part), bytes=len(part.payload))
 
 
 def _contribution(message: Message, asked: Request) -> Contribution:

@@ -21,7 +21,7 @@ class OverBudget(InputError):
 
 
 @dataclass(frozen=True)
-class Memory:
+class NoiseMemory:
     dim: int | None
     megabytes: float | None = None
 
@@ -41,7 +41,7 @@ class Memory:
 
 
 def checked_size(
-    mechanism: Mechanism, rounds: int, bands: int | None, buffers: Any, memory: Memory
+    mechanism: Mechanism, rounds: int, bands: int | None, buffers: Any, memory: NoiseMemory
 ) -> int | None:
     """The number of bands or buffers, or None where the bands are to be searched."""
     for key, value in (("bands", bands), ("buffers", buffers)):
@@ -63,7 +63,7 @@ def checked_size(
     return int(min(bands, rounds))
 
 
-def most_bands(mechanism: Mechanism, rounds: int, memory: Memory) -> int:
+def most_bands(mechanism: Mechanism, rounds: int, memory: NoiseMemory) -> int:
     most = memory.vectors() + 1
     if mechanism.regenerates:
         most = max(most, _MOST_REGENERATED_BANDS)
@@ -72,7 +72,7 @@ def most_bands(mechanism: Mechanism, rounds: int, memory: Memory) -> int:
     return min(most, rounds)
 
 
-def keeps_vectors(mechanism: Mechanism, vectors: int, memory: Memory) -> bool:
+def keeps_vectors(mechanism: Mechanism, vectors: int, memory: NoiseMemory) -> bool:
     """Whether past noise is stored. Otherwise it is drawn again in every round."""
     _check_room(mechanism, vectors, memory)
     if vectors > memory.vectors():
@@ -83,7 +83,7 @@ def keeps_vectors(mechanism: Mechanism, vectors: int, memory: Memory) -> bool:
     return vectors <= memory.vectors()
 
 
-def _check_room(mechanism: Mechanism, vectors: int, memory: Memory) -> None:
+def _check_room(mechanism: Mechanism, vectors: int, memory: NoiseMemory) -> None:
     if vectors > memory.vectors() and not mechanism.regenerates:
         raise OverBudget(
             f"{mechanism.name} must keep {vectors} noise vectors, but the memory budget holds "

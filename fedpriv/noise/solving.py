@@ -12,7 +12,13 @@ from fedpriv.accounting.gaussian import check_budget, gaussian_sigma
 from fedpriv.errors import InputError, notice
 from fedpriv.noise.factorizations import Factorization
 from fedpriv.noise.mechanisms import Mechanism, mechanism_named, own_options
-from fedpriv.noise.memory import Memory, checked_effort, checked_size, keeps_vectors, most_bands
+from fedpriv.noise.memory import (
+    NoiseMemory,
+    checked_effort,
+    checked_size,
+    keeps_vectors,
+    most_bands,
+)
 from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.noise.workload import Workload
 from fedpriv.sampling import DEFAULT_SAMPLING, Sampler, make_sampler
@@ -70,7 +76,7 @@ def solve_noise(
     for option in options.keys() - own.keys() - {"buffers", "effort"}:
         notice(f"{name} does not use {option}, so that setting is ignored")
     bands = own.pop("bands", bands) if mechanism.sized_by else bands
-    memory = Memory(dim, memory_mb)
+    memory = NoiseMemory(dim, memory_mb)
     size = checked_size(mechanism, workload.rounds, bands, options.get("buffers"), memory)
     effort = checked_effort(sampler, options.get("effort"))
     problem = _Problem(sampler, workload, epsilon, multiplier, float(delta), effort)

@@ -14,16 +14,16 @@ from fedpriv.data.examples import Schema
 from fedpriv.errors import InputError, notice, notices
 from fedpriv.noise.noise_plan import NoisePlan
 from fedpriv.plan.frozen import Plan
-from fedpriv.plan.nodes import planned_aggregator, planned_attack, with_node_keys, with_node_rate
+from fedpriv.plan.nodes import idle_node_keys, planned_aggregator, planned_attack, with_node_rate
 from fedpriv.plan.outlook import outlook
 from fedpriv.plan.personal import (
+    algorithm_defaults,
     check_memory,
     has_own_models,
     testing_within,
-    with_algorithm_defaults,
 )
 from fedpriv.plan.rates import default_momentum, default_rate, node_rate
-from fedpriv.plan.recipe import Recipe, recipe_defaults, recipe_for, with_weighting
+from fedpriv.plan.recipe import Recipe, recipe_defaults, recipe_for, weighting_defaults
 from fedpriv.plan.spending import Spending
 from fedpriv.plan.table_defaults import AVERAGE, TableDefaults, compressor_defaults
 from fedpriv.trust import TRUST_MODELS, trust_for
@@ -74,8 +74,13 @@ def make_plan(
     rate.
     """
     trust = trust_for(config.privacy, dim)
-    config = with_algorithm_defaults(with_weighting(config, trust), trust)
-    config = with_node_keys(config, trust)
+    # Rules only say what to fill in. First comes what the recipe depends on, then what the noise
+    # depends on, and last what depends on the noise.
+    config = config.replace(
+        weighting_defaults(config, trust)
+        | algorithm_defaults(config, trust)
+        | idle_node_keys(config, trust)
+    )
     if coverage.sites and not trust.one_party:
         node_sizes = coverage.sites.sizes
     recipe = recipe_for(config, schema, personal)
@@ -85,7 +90,6 @@ def make_plan(
             'bounded size. Set it to a number or "adaptive", or set privacy.mechanism = "none"'
         )
     table, asked = TableDefaults.of(config, recipe, trust, schema), config.training
-    # First what the noise depends on, and then what depends on the noise.
     config = config.replace(
         _privacy_defaults(config.privacy, trust, clients)
         | _schedule_defaults(config, trust, clients, table)
@@ -109,16 +113,20 @@ def make_plan(
             )
     suited = min(most_rate, default_rate(config, recipe, privacy, schema, table))
     rate = asked.learning_rate or (recipe.rule.linear and asked.node_learning_rate) or suited
+    own = asked.node_learning_rate
     if asked.node_steps:
-        own = asked.node_learning_rate or node_rate(config, recipe, privacy, schema, table, rate)
-        config = config.replace({"training.node_learning_rate": own})
+        own = own or node_rate(config, recipe, privacy, schema, table, rate)
         privacy = with_node_rate(privacy, own)
     private_tests, every = tested and not config.public, config.training.eval_every or 1
     own_models = bool(config.data.test_within) and has_own_models(config, recipe)
     spending = Spending(privacy, survey, private_tests, every, within, own_models)
     _decay(config, rate)
     config = config.replace(
-        {"data.nodes": shape.nodes, "training.learning_rate": rate}
+        {
+            "data.nodes": shape.nodes,
+            "training.learning_rate": rate,
+            "training.node_learning_rate": own,
+        }
         | _unless_set(config, "privacy.clip", recipe.clip.bound)
     )
     if (whole := spending.after(shape.rounds)) and (weak := weak_delta(whole.delta, clients)):

@@ -15,7 +15,7 @@ from fedpriv.trust.asking import Asker
 from fedpriv.trust.robustness.aggregation import Aggregator, RobustServer
 from fedpriv.trust.robustness.attacks import Attack
 from fedpriv.trust.seams import PrivacyPlan, ServerSide, TrustModel
-from fedpriv.trust.tally import SummingServer, Tallier
+from fedpriv.trust.summing.subtotals import Checker, SummingServer
 from fedpriv.updates.algorithms.server_half import ServerHalf
 from fedpriv.wire import Terms
 
@@ -59,9 +59,9 @@ class Plan:
         """Whether a simulation's workers add up the answers. A robust rule needs each of them."""
         return self.aggregator is None and self.privacy.has_large_rounds
 
-    def workers_tallier(self, key: Key) -> Tallier | None:
+    def workers_checker(self, key: Key) -> Checker | None:
         server = self.server(key) if self.workers_add else None
-        return server.tallier if isinstance(server, SummingServer) else None
+        return server.checker if isinstance(server, SummingServer) else None
 
     def tester(self, key: Key) -> Asker:
         """It has the whole budget of the clients who do not train."""

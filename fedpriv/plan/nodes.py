@@ -12,8 +12,8 @@ from fedpriv.trust.robustness.attacks import FLIP_LABELS, Attack
 from fedpriv.trust.seams import PrivacyPlan, TrustModel
 
 
-def with_node_keys(config: Config, trust: TrustModel) -> Config:
-    """Without those that say the default, so that they equal their absence, or have no effect."""
+def idle_node_keys(config: Config, trust: TrustModel) -> dict[str, Any]:
+    """None for those that have no effect, or say the default and must equal their absence."""
     training, dropped = config.training, dict[str, Any]()
     steps = training.node_steps or 1
     if steps > 1 and trust.adjacency is None:
@@ -35,7 +35,7 @@ def with_node_keys(config: Config, trust: TrustModel) -> Config:
     if training.aggregate in (None, MEAN):
         dropped["training.aggregate"] = None
         dropped |= _unless_unset(config, "training.aggregate_options", "another aggregate")
-    return config.replace(dropped)
+    return dropped
 
 
 def _unless_unset(config: Config, key: str, needs: str) -> dict[str, None]:

@@ -15,7 +15,7 @@ from fedpriv.updates.algorithms.registry import OPTIONS_UNDER_NOISE
 _GAUSSIAN_SHARE, _PLAIN_SHARE = 0.1, 0.2
 
 
-def with_algorithm_defaults(config: Config, trust: TrustModel) -> Config:
+def algorithm_defaults(config: Config, trust: TrustModel) -> dict[str, Any]:
     training, name = config.training, algorithm_name(config)
     filled: dict[str, Any] = {}
     if trust.adjacency and name in OPTIONS_UNDER_NOISE:
@@ -27,7 +27,7 @@ def with_algorithm_defaults(config: Config, trust: TrustModel) -> Config:
     if training.fine_tune_steps and not config.data.test_within:
         notice("training.fine_tune_steps is ignored: it needs data.test_within, to be measured")
         filled["training.fine_tune_steps"] = None
-    return config.replace(filled) if filled else config
+    return filled
 
 
 def has_own_models(config: Config, recipe: Recipe) -> bool:

@@ -31,14 +31,20 @@ def default_rate(
     privacy: PrivacyPlan,
     schema: Schema | None,
     table: TableDefaults | None,
+    *,
+    plain: bool = False,
 ) -> float:
+    """`plain` steps have no momentum, whatever the server's is."""
+    momentum = 0.0 if plain else config.training.momentum or 0.0
     if recipe.rule.default_rate is not None:
         return recipe.rule.default_rate
     if table:
         clip = recipe.clip.bound if recipe.clip.gives_scale else table.clip(privacy.noise_to_signal)
-        rate = table.rate(privacy, clip, config.training.momentum or 0)
+        rate = table.rate(privacy, clip, momentum)
+    elif recipe.algorithm.sends_change:
+        rate = 1
     else:
-        rate = 1 if recipe.algorithm.sends_change else _classic(config, recipe, privacy, schema)
+        rate = _classic(config, recipe, privacy, schema, momentum)
     return float(f"{rate:.2g}")
 
 
@@ -53,13 +59,14 @@ def node_rate(
     """Under SGD it is the server's, whose step then ends at the mean of the nodes' models."""
     if recipe.rule.linear:
         return server_rate
-    plain = config.replace({"training.momentum": 0.0})
-    return default_rate(plain, replace(recipe, rule=Sgd()), privacy, schema, table)
+    return default_rate(config, replace(recipe, rule=Sgd()), privacy, schema, table, plain=True)
 
 
-def _classic(config: Config, recipe: Recipe, privacy: PrivacyPlan, schema: Schema | None) -> float:
+def _classic(
+    config: Config, recipe: Recipe, privacy: PrivacyPlan, schema: Schema | None, momentum: float
+) -> float:
     """The step of SGD's classic bound: distance ÷ (noisy norm × √rounds)."""
-    rounds, momentum = privacy.shape.steps, config.training.momentum or 0
+    rounds = privacy.shape.steps
     inputs = math.prod(schema.input_shape) if schema else 1
     quantity = schema is not None and schema.form.quantity
     # Without a fixed clip, a gradient is about as long as an input.

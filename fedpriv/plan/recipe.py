@@ -88,7 +88,7 @@ def _by_examples(config: Config) -> bool:
     return config.training.weighting == "examples"
 
 
-def with_weighting(config: Config, trust: TrustModel) -> Config:
+def weighting_defaults(config: Config, trust: TrustModel) -> dict[str, Any]:
     """Without noise, the defaults are those of FedAvg's paper (arXiv 1602.05629)."""
     training = config.training
     if not trust.exact_mean:
@@ -97,12 +97,12 @@ def with_weighting(config: Config, trust: TrustModel) -> Config:
                 'training.weighting = "examples" needs a public bound on what a client counts '
                 "for. Set training.max_examples to about a large client's number of rows"
             )
-        return config if _by_examples(config) else config.replace({"training.weighting": None})
-    if training.local_epochs and config.privacy.clip is None and training.weighting != "planned":
-        config = config.replace({"privacy.clip": "none"})
-    is_plain = not clip_for(config.privacy).protects and not algorithm_name(config)
+        return {} if _by_examples(config) else {"training.weighting": None}
+    unclipped = training.local_epochs and config.privacy.clip is None
+    filled = {"privacy.clip": "none"} if unclipped and training.weighting != "planned" else {}
+    is_plain = (filled or not clip_for(config.privacy).protects) and not algorithm_name(config)
     weighting = training.weighting or ("examples" if is_plain else "equal")
-    return config.replace({"training.weighting": weighting})
+    return filled | {"training.weighting": weighting}
 
 
 def recipe_defaults(config: Config, recipe: Recipe) -> dict[str, Any]:

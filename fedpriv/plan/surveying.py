@@ -50,8 +50,8 @@ def _planned(
     config: Config, unknowns: Unknowns, people: People
 ) -> tuple[SurveyCost, Asker, Listed]:
     has_ids = people.owners is not None
-    config = config.replace(division_defaults(config.data, has_ids, people.has_test))
-    config = config.replace({"data.nodes": people.nodes or config.data.nodes})
+    division = division_defaults(config.data, has_ids, people.has_test)
+    config = config.replace(division | {"data.nodes": people.nodes or config.data.nodes})
     trust = resolve_trust(config.privacy, quiet=True)
     groups = Groups(len(people.rows), people.owners, config, 0)
     clients = groups.clients()

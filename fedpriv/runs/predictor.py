@@ -146,14 +146,16 @@ class Predictor:
         "onnx" and "torch" give a file with the preprocessing and calibration inside. "peft" gives
         the folder of a LoRA adapter.
         """
-        from fedpriv.runs.export import Trained, export
+        from fedpriv.runs.export import TrainedRun, export
 
         if self._account is None:
             raise InputError(
                 "a client's own model is as private as its rows, and no ε covers it. Export the "
                 "run's model, from fedpriv.load"
             )
-        trained = Trained(self.model, self._schema, self._calibration, self._account(self._folder))
+        trained = TrainedRun(
+            self.model, self._schema, self._calibration, self._account(self._folder)
+        )
         return export(trained, self._folder.path, Path(path), format)
 
     def evaluate(self, rows: Any = None) -> dict[str, float | None]:

@@ -18,7 +18,7 @@ from fedpriv.trust.seams import (
     TrustModel,
     Words,
 )
-from fedpriv.trust.sums import PlainSumNode, SumServer
+from fedpriv.trust.summing.sums import PlainSumNode, SumServer
 from fedpriv.trust.views import SumView, View
 from fedpriv.wire import Encoding, Terms
 

@@ -32,8 +32,8 @@ from fedpriv.trust.seams import (
     TrustModel,
     Words,
 )
-from fedpriv.trust.sums import is_within
-from fedpriv.trust.tally import UNSOUND, SummingServer, Tallier, Tally
+from fedpriv.trust.summing.subtotals import UNSOUND, Checker, Subtotal, SummingServer
+from fedpriv.trust.summing.sums import is_within
 from fedpriv.trust.views import Sight, Sum, SumView, View
 from fedpriv.wire import Encoding
 from fedpriv.wire.terms import NoisePurpose
@@ -209,13 +209,13 @@ class _Server(SummingServer):
         return self.plan.honest > 1 and (offered is None or len(offered.payload) != whole)
 
     @property
-    def tallier(self) -> Tallier:
+    def checker(self) -> Checker:
         steps = self.longest / self.plan.noise_terms.step if self.plan.honest == 1 else None
-        return partial(_tally_of_steps, self.plan.shape.dim, steps)
+        return partial(_subtotal_of_steps, self.plan.shape.dim, steps)
 
-    def release(self, round: int, tally: Tally) -> Estimate:
+    def release(self, round: int, whole: Subtotal) -> Estimate:
         plan, shape = self.plan, self.plan.shape
-        steps = tally.floats(shape.dim)
+        steps = whole.floats(shape.dim)
         if plan.honest > 1:
             steps = steps.astype(np.int64).astype(np.int32)  # the masks cancel modulo 2³²
             if not is_within(steps, self.longest / plan.noise_terms.step):
@@ -227,8 +227,8 @@ class _Server(SummingServer):
         cohort = plan.sampler.expected_cohort
         mean = steps * plan.noise_terms.step * (plan.clip / cohort)
         mean[shape.dim - shape.votes :] /= shape.node_steps  # updates add up, and votes do not
-        reports = math.ceil(cohort * tally.sound / shape.nodes) * shape.node_steps
-        return Estimate(mean.astype(np.float32), reports, tally.dropped)
+        reports = math.ceil(cohort * whole.sound / shape.nodes) * shape.node_steps
+        return Estimate(mean.astype(np.float32), reports, whole.dropped)
 
     def node_mean(self, round: int, part: Contribution) -> Estimate:
         shape, share = self.plan.shape, self.estimate(round, [part])
@@ -236,12 +236,12 @@ class _Server(SummingServer):
         return share._replace(mean=share.mean * np.float32(times))
 
 
-def _tally_of_steps(dim: int, longest: float | None, round: int, part: Contribution) -> Tally:
+def _subtotal_of_steps(dim: int, longest: float | None, round: int, part: Contribution) -> Subtotal:
     """A masked answer may be of any norm."""
     if len(part.payload) != 4 * dim:
         return UNSOUND
     steps = np.frombuffer(part.payload, "<i4")
-    return Tally(steps, 1) if longest is None or is_within(steps, longest) else UNSOUND
+    return Subtotal(steps, 1) if longest is None or is_within(steps, longest) else UNSOUND
 
 
 def _node_sizes(shape: Sizes) -> Sequence[int]:

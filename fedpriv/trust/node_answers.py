@@ -23,7 +23,7 @@ from fedpriv.numerics.rounding import grid_step, to_grid
 from fedpriv.trust import TRUST_MODELS
 from fedpriv.trust.asking import Answer, Asker, Floats
 from fedpriv.trust.seams import Peers, Price
-from fedpriv.trust.secure_sum import Masks, Uint32s
+from fedpriv.trust.summing.secure_sum import Masks, Uint32s
 from fedpriv.wire.jobs import JobTerms
 
 _DEVIATIONS = 10  # no honest noise is ever this far out

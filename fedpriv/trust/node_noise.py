@@ -13,13 +13,13 @@ from fedpriv.config import MOST_NODE_STEPS
 from fedpriv.errors import Refusal
 from fedpriv.noise.factorizations import Factorization, Structure
 from fedpriv.noise.mechanisms import could_give
-from fedpriv.noise.memory import Memory
+from fedpriv.noise.memory import NoiseMemory
 from fedpriv.noise.workload import Workload
 from fedpriv.numerics.randomness import Key
 from fedpriv.sampling import Sampler, make_sampler
 from fedpriv.trust.seams import Indices, Membership, NodeSide, Peers, Price, Train, Trainer
-from fedpriv.trust.secure_sum import Masks
-from fedpriv.trust.sums import clipped_sum
+from fedpriv.trust.summing.secure_sum import Masks
+from fedpriv.trust.summing.sums import clipped_sum
 from fedpriv.updates.clip_rules import UPDATE
 from fedpriv.wire import Reply, Request, Terms
 from fedpriv.wire.ranges import (
@@ -248,4 +248,4 @@ def accept_noise(terms: Terms, dim: int, peers: Peers | None) -> NodeSide:
 
 
 def _fits(plan: NoiseTerms, dim: int) -> bool:
-    return plan.factorization.vectors <= Memory(dim).vectors()
+    return plan.factorization.vectors <= NoiseMemory(dim).vectors()

@@ -26,8 +26,8 @@ from fedpriv.trust.seams import (
     TrustModel,
     Updates,
 )
-from fedpriv.trust.sums import PlainSumNode, SumServer, tally_of_sum
-from fedpriv.trust.tally import UNSOUND, SummingServer, Tallier, Tally
+from fedpriv.trust.summing.subtotals import UNSOUND, Checker, Subtotal, SummingServer
+from fedpriv.trust.summing.sums import PlainSumNode, SumServer, subtotal_of_sum
 from fedpriv.wire import Encoding, Reply, Request, Terms
 
 _NAME = "none"
@@ -71,20 +71,20 @@ class _MeanServer(SummingServer):
     clip: float
 
     @property
-    def tallier(self) -> Tallier:
-        tallier = _tally_of_weighed if self.shape.weighted else tally_of_sum
-        return partial(tallier, self.shape.dim, self.clip)
+    def checker(self) -> Checker:
+        checker = _subtotal_of_weighed if self.shape.weighted else subtotal_of_sum
+        return partial(checker, self.shape.dim, self.clip)
 
-    def release(self, round: int, tally: Tally) -> Estimate:
+    def release(self, round: int, whole: Subtotal) -> Estimate:
         dim = self.shape.dim
-        update, votes = np.split(tally.floats(dim), [dim - self.shape.votes])
-        means = update / (tally.weight or math.inf), votes / max(1, tally.reports)
-        return Estimate(np.concatenate(means, dtype=np.float32), tally.reports, tally.dropped)
+        update, votes = np.split(whole.floats(dim), [dim - self.shape.votes])
+        means = update / (whole.weight or math.inf), votes / max(1, whole.reports)
+        return Estimate(np.concatenate(means, dtype=np.float32), whole.reports, whole.dropped)
 
 
-def _tally_of_weighed(dim: int, clip: float, round: int, part: Contribution) -> Tally:
+def _subtotal_of_weighed(dim: int, clip: float, round: int, part: Contribution) -> Subtotal:
     (weight,) = _WEIGHT.unpack(part.payload[-_WEIGHT.size :].ljust(_WEIGHT.size))
-    own = tally_of_sum(dim, clip, round, replace(part, payload=part.payload[: -_WEIGHT.size]))
+    own = subtotal_of_sum(dim, clip, round, replace(part, payload=part.payload[: -_WEIGHT.size]))
     return replace(own, weight=weight) if own.sound and 0 <= weight <= part.clients else UNSOUND
 
 

@@ -19,7 +19,7 @@ from fedpriv.noise.mechanisms import is_noise, is_noise_option
 from fedpriv.numerics import rounding
 from fedpriv.numerics.randomness import Key
 from fedpriv.trust.seams import Contribution, Estimate, Indices, PrivacyPlan, ServerSide, Train
-from fedpriv.trust.tally import UNSOUND, SummingServer, Tallier, Tally
+from fedpriv.trust.summing.subtotals import UNSOUND, Checker, Subtotal, SummingServer
 from fedpriv.trust.views import ReportView, View
 from fedpriv.wire import Encoding, Request
 
@@ -113,28 +113,30 @@ class _NodeByNode(SummingServer):
         return self.server.first_reports(round, asked)
 
     @cached_property
-    def tallier(self) -> Tallier:
-        return _ReportTallier(self.build)
+    def checker(self) -> Checker:
+        return _ReportChecker(self.build)
 
-    def release(self, round: int, tally: Tally) -> Estimate:
-        total = tally.floats(self.server.compressor.dim)
-        return self.server.averaged(total, tally.reports, tally.dropped)
+    def release(self, round: int, whole: Subtotal) -> Estimate:
+        total = whole.floats(self.server.compressor.dim)
+        return self.server.averaged(total, whole.reports, whole.dropped)
 
 
 @dataclass(frozen=True)
-class _ReportTallier:
+class _ReportChecker:
     build: Callable[[], Compressor]  # a user's own may not survive the way to a worker
 
     @cached_property
     def _compressor(self) -> Compressor:
         return self.build()
 
-    def __call__(self, round: int, part: Contribution) -> Tally:
+    def __call__(self, round: int, part: Contribution) -> Subtotal:
         codec = self._compressor.for_round(round)
         if len(part.payload) != payload_size(part.clients, codec.bits):
             return UNSOUND
         try:
-            return Tally(_decoded(codec, [part]), 1, part.clients) if part.clients else Tally()
+            return (
+                Subtotal(_decoded(codec, [part]), 1, part.clients) if part.clients else Subtotal()
+            )
         except PayloadError:
             return UNSOUND
 

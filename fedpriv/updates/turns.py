@@ -49,7 +49,7 @@ def own_batch(data: ClientData, client: Indices, seed: Indices, sgd: LocalSgd) -
     return data.batch(client, sgd.positions(data.partition.sizes(client), seed), seed)
 
 
-class Outcome(NamedTuple):
+class TurnResult(NamedTuple):
     update: Tensor
     loss: Tensor
     state: bytes
@@ -68,7 +68,7 @@ class Runner:
         self._classes = Snapshot(nn.Module(), type(algorithm).__mro__)
         self._loop = Looped(local)
 
-    def turn(self, sent: Sent, rows: OwnRows, state: bytes) -> Outcome:
+    def turn(self, sent: Sent, rows: OwnRows, state: bytes) -> TurnResult:
         """The caller has borrowed the global generators. A state that is not finite voids it."""
         client = _Client.of(self, sent, rows, state)
         change = self._call(lambda fresh: fresh.update(client), rows, "update")
@@ -79,7 +79,7 @@ class Runner:
         update = self.shared(change) / self.local.algorithm.unit
         if not all(np.isfinite(value).all() for value in kept.values()):
             update.fill_(torch.nan)
-        return Outcome(update, client.loss, packed)
+        return TurnResult(update, client.loss, packed)
 
     def personal_weights(self, sent: Sent, rows: OwnRows, state: bytes) -> Vector:
         client = _Client.of(self, sent, rows, state)

@@ -23,7 +23,7 @@ from fedpriv.data.tables.reading import Reading
 from fedpriv.errors import FedprivError, Refusal
 from fedpriv.numerics.randomness import Key
 from fedpriv.trust.node_answers import NodeAnswers, Shape
-from fedpriv.trust.secure_sum import simulated_peers
+from fedpriv.trust.summing.secure_sum import simulated_peers
 from fedpriv.wire.jobs import PARTS, JobTerms, Posed, Questionnaire
 
 PEOPLE, NO_WEIGHTS = 200, np.empty(0, np.float32)

@@ -13,7 +13,7 @@ from fedpriv.numerics.randomness import Key
 from fedpriv.sampling.fixed import Fixed
 from fedpriv.sampling.sampler import Sampler
 from fedpriv.trust import reporting, shuffle
-from fedpriv.trust.secure_sum import Masks
+from fedpriv.trust.summing.secure_sum import Masks
 from fedpriv.updates.learner import UpdateBatch
 
 SMALL = {"training.rounds": 12, "training.clients_per_round": 3000, "privacy.epsilon": 1}

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import fedpriv
 from fedpriv.data.images import built_in
 from fedpriv.experiments.papers import bisr_errors, catalogue, fastmix_claims, judging, sstq_errors
-from fedpriv.experiments.papers.claims import Criterion, Estimate
+from fedpriv.experiments.papers.claims import Criterion, OverSeeds
 from fedpriv.experiments.papers.record import Record
 from fedpriv.experiments.papers.workbench import Workbench
 from fedpriv.server import simulation
@@ -199,8 +199,8 @@ def test_the_lower_bound_is_that_of_the_matrix_and_below_every_error(turns, sepa
 
 
 def test_a_figure_that_is_no_number_meets_no_criterion():
-    assert not Criterion("any", "any", high=1).is_met_by(Estimate(math.nan))
-    assert f"{Estimate.of([-1, -3]):.1f}" == "−2.0 ± 1.4"
+    assert not Criterion("any", "any", high=1).is_met_by(OverSeeds(math.nan))
+    assert f"{OverSeeds.of([-1, -3]):.1f}" == "−2.0 ± 1.4"
 
 
 def test_the_manual_shows_every_claim_under_todays_criteria():

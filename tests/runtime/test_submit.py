@@ -45,7 +45,7 @@ def submitted(here, tmp_path, monkeypatch, capsys):
             printed = json.dumps({"folder": str(out)}).encode()
             return subprocess.CompletedProcess(words, status, printed)
 
-        order = job.Order(version, "name", ["run", *arguments], str(here), str(here / "back"))
+        order = job.Submission(version, "name", ["run", *arguments], str(here), str(here / "back"))
         (tmp_path / job.ORDER_FILE).write_text(json.dumps(asdict(order)))
         submit.pack([Path("data")], tmp_path / job.FILES)
         monkeypatch.setattr(subprocess, "run", command)

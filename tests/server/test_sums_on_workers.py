@@ -16,9 +16,9 @@ from fedpriv.runtime.pool import Pool
 from fedpriv.runtime.pool_grid import PoolGrid, server_identity
 from fedpriv.server import simulation
 from fedpriv.server.simulation import simulate
-from fedpriv.strategies.rounds import strategy_for, tally_of
+from fedpriv.strategies.rounds import strategy_for, subtotal_of
 from fedpriv.trust import seams
-from fedpriv.trust.tally import Tally
+from fedpriv.trust.summing.subtotals import Subtotal
 from fedpriv.wire import RECORD_KEY, Reply
 
 CENTRAL = {"privacy.mechanism": "bisr", "privacy.bands": 2}
@@ -66,7 +66,7 @@ def all_rounds_large(monkeypatch):
 def test_the_workers_sum_is_the_servers(small, tmp_path, monkeypatch, grids, kind):
     config = small(KINDS[kind] | {"data.nodes": 7, "training.rounds": 2})
     by_workers = figures(config, tmp_path / "workers")
-    monkeypatch.setattr(Plan, "workers_tallier", lambda *_: None)
+    monkeypatch.setattr(Plan, "workers_checker", lambda *_: None)
     assert by_workers == figures(config, tmp_path / "server")
     assert [grid.can_add for _, grid in grids] == [True, False]
 
@@ -78,7 +78,7 @@ def test_reports_decoded_by_node_give_the_mean_of_one_pass(small, monkeypatch, m
     key, rng = Key.from_seed(0), np.random.default_rng(0)
     one_pass = plan.server(key)
     monkeypatch.setattr(seams, "LARGE_ROUND_BYTES", 0)
-    assert plan.workers_tallier(key)
+    assert plan.workers_checker(key)
     codec = one_pass.compressor.for_round(1)
     offered = [
         seams.Contribution(count, codec.encode(np.full((count, 40), 0.1, np.float32), rng))
@@ -102,16 +102,16 @@ def test_workers_drop_what_the_server_would(small):
     def cohorts(round, grid):
         return {node: np.array([place]) for place, node in enumerate(grid.get_node_ids())}
 
-    term_of = partial(tally_of, plan.workers_tallier(key))
+    term_of = partial(subtotal_of, plan.workers_checker(key))
     grid = PoolGrid(Pool(), build_client_app(answer), 5, term_of)
     with server_identity():
         weights = ArrayRecord({"w": Array(np.zeros(4, np.float32))})
         messages = strategy_for(plan, key, cohorts).configure_train(
             1, weights, ConfigRecord(), grid
         )
-        replies, tally = grid.send_and_add(messages, Tally())
-    assert (tally.sound, tally.dropped, tally.reports, tally.bytes) == (2, 3, 2, 68)
-    np.testing.assert_allclose(tally.total, [0.4, 0.2, 0, 0], rtol=1e-6)
+        replies, subtotal = grid.send_and_add(messages, Subtotal())
+    assert (subtotal.sound, subtotal.dropped, subtotal.reports, subtotal.bytes) == (2, 3, 2, 68)
+    np.testing.assert_allclose(subtotal.total, [0.4, 0.2, 0, 0], rtol=1e-6)
     assert len(replies) == 5 and not any(RECORD_KEY in reply.content for reply in replies)
 
 

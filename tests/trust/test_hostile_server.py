@@ -14,8 +14,8 @@ from fedpriv.noise.workload import Workload
 from fedpriv.numerics.randomness import Key
 from fedpriv.plan.defaults import make_plan
 from fedpriv.trust.seams import Peers
-from fedpriv.trust.secure_sum import public_key, simulated_peers
-from fedpriv.trust.sums import clipped_sum
+from fedpriv.trust.summing.secure_sum import public_key, simulated_peers
+from fedpriv.trust.summing.sums import clipped_sum
 
 RUN = {
     "privacy.trust": "distributed",

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedpriv.numerics.randomness import Key
-from fedpriv.trust import secure_sum
-from fedpriv.trust.secure_sum import Masks, RingPeers, simulated_peers
+from fedpriv.trust.summing import secure_sum
+from fedpriv.trust.summing.secure_sum import Masks, RingPeers, simulated_peers
 
 KEY, TERMS = Key.from_seed(3), SimpleNamespace(identity=b"some terms")
 

@@ -13,7 +13,7 @@ from fedpriv.numerics.randomness import Key
 from fedpriv.plan.defaults import make_plan
 from fedpriv.plan.statement import privacy_statement
 from fedpriv.trust import accept
-from fedpriv.trust.secure_sum import Masks, simulated_peers
+from fedpriv.trust.summing.secure_sum import Masks, simulated_peers
 from fedpriv.wire import Request
 
 FEATURES, ROUNDS = 2000, (1, 2, 3)

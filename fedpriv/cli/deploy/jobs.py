@@ -11,7 +11,7 @@ from fedpriv.cli.analyses.findings import print_findings, print_privacy
 from fedpriv.cli.common import print_table
 
 if TYPE_CHECKING:
-    from fedpriv.deploy.operator.orders import Order
+    from fedpriv.deploy.operator.orders import JobOrder
     from fedpriv.wire.jobs import Job
 
 JobName = Annotated[
@@ -29,13 +29,13 @@ Use = Annotated[
 ]
 
 
-def order_of(job: str, by: str | None, use: str | None) -> "Order":
-    from fedpriv.deploy.operator.orders import Order
+def order_of(job: str, by: str | None, use: str | None) -> "JobOrder":
+    from fedpriv.deploy.operator.orders import JobOrder
 
     names = next(csv.reader([" ".join((use or "").split())], skipinitialspace=True), [])
     if use is not None and not any(names):
         raise typer.BadParameter("--use names no column. Write it like --use age,sex")
-    return Order(cast("Job", job), by, tuple(filter(None, map(str.strip, names))))
+    return JobOrder(cast("Job", job), by, tuple(filter(None, map(str.strip, names))))
 
 
 def print_job(summary: Mapping[str, Any], folder: Path) -> None:

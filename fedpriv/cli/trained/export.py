@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fedpriv.api import load
 from fedpriv.cli.common import Json, print_json
 
 
@@ -15,8 +16,6 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Write a run's model for use without fedpriv, with a card that states its guarantee."""
-    from fedpriv.api import load
-
     card = load(run_dir).export(out, format=format)
     if as_json:
         print_json({"path": str(out.absolute()), "card": str(card), "format": format})

@@ -11,6 +11,7 @@ from fedpriv import plugins
 from fedpriv.config import DataConfig
 from fedpriv.data import store
 from fedpriv.data.clients import partitions
+from fedpriv.data.clients.own_partition import dealt_by_own_code
 from fedpriv.data.clients.partitions import Indices, Listed
 from fedpriv.data.examples import Dataset, Schema
 from fedpriv.errors import InputError, unknown
@@ -102,8 +103,6 @@ def _leading_axis(
 
 
 def _own(deck: Deck) -> Listed:
-    from fedpriv.data.clients.own_partition import dealt_by_own_code
-
     assert deck.dataset is not None
     return dealt_by_own_code(deck.data, deck.dataset, deck.rows, deck.rng)
 

@@ -17,7 +17,7 @@ AnyDesign = TrainingDesign | JobDesign
 
 
 @dataclass(frozen=True)
-class Order:
+class JobOrder:
     """The options --job, --by and --use."""
 
     job: Job = TRAINING
@@ -44,11 +44,11 @@ class Order:
         return Study(number=number, name=titled, job=self.job, by=self.by)
 
 
-TO_TRAIN = Order()
+TO_TRAIN = JobOrder()
 
 
 def design_for(
-    config: Config, order: Order, nodes: int, deployment: Deployment | None = None
+    config: Config, order: JobOrder, nodes: int, deployment: Deployment | None = None
 ) -> AnyDesign:
     """A `deployment` that exists may have a survey or a model from an earlier study."""
     study = order.study("")

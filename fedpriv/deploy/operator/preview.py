@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedpriv.config import Config
+from fedpriv.deploy.operator.default_trust import with_default_trust
 from fedpriv.errors import InputError
 from fedpriv.plan.statement import describe_plan
 
@@ -18,7 +19,6 @@ def describe_study(config: Config, dry_run: bool) -> dict[str, Any]:
             "this config names no rows, and a plan depends on their number. Say how many people "
             "and sites you expect, as with --set data.clients=3000 --set data.nodes=3"
         )
-    from fedpriv.deploy.operator.default_trust import with_default_trust
     from fedpriv.deploy.operator.design import design  # it imports torch
 
     planned = design(with_default_trust(config), nodes=0)

@@ -18,7 +18,7 @@ from fedpriv.deploy.layout import (
     require_empty,
 )
 from fedpriv.deploy.operator.members import register_local
-from fedpriv.deploy.operator.orders import TO_TRAIN, AnyDesign, Order, design_for
+from fedpriv.deploy.operator.orders import TO_TRAIN, AnyDesign, JobOrder, design_for
 from fedpriv.deploy.owner.adoption import start_ledger
 from fedpriv.deploy.owner.features import provide_model
 from fedpriv.deploy.rendering import write_compose_files
@@ -47,7 +47,7 @@ def new_manifest(names: list[str], server: str | None, listen: str) -> Manifest:
 
 
 def create(
-    config: Config, name: str, out: Path, manifest: Manifest, order: Order = TO_TRAIN
+    config: Config, name: str, out: Path, manifest: Manifest, order: JobOrder = TO_TRAIN
 ) -> Deployment:
     """Every check comes before the folder is made, and a failure leaves nothing behind."""
     require_empty(out)

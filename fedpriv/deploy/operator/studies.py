@@ -9,7 +9,7 @@ from fedpriv.config import Config
 from fedpriv.deploy import docker
 from fedpriv.deploy.activity import Journal
 from fedpriv.deploy.layout import Deployment, NodeFolder, ServerFolder
-from fedpriv.deploy.operator.orders import TO_TRAIN, AnyDesign, Order, design_for
+from fedpriv.deploy.operator.orders import TO_TRAIN, AnyDesign, JobOrder, design_for
 from fedpriv.deploy.owner.consent import lacking, needed_cap
 from fedpriv.deploy.owner.features import provide_model
 from fedpriv.deploy.rendering import write_compose_files
@@ -22,7 +22,7 @@ from fedpriv.server.checkpoints import State
 
 
 def begin_next(
-    deployment: Deployment, config: Config, name: str, abandon: bool, order: Order = TO_TRAIN
+    deployment: Deployment, config: Config, name: str, abandon: bool, order: JobOrder = TO_TRAIN
 ) -> tuple[Study, Path]:
     """Put the last study aside and set up a new one. Returns that, and where the last one is."""
     server, run = deployment.server, RunFolder(deployment.run)

@@ -10,14 +10,14 @@ from fedpriv.data import schemas
 from fedpriv.data.examples import form_of
 from fedpriv.data.tables.bounds import Bounds
 from fedpriv.deploy.operator.design import read_source
-from fedpriv.deploy.operator.orders import Order
+from fedpriv.deploy.operator.orders import JobOrder
 from fedpriv.errors import InputError
 from fedpriv.wire.jobs import TRAINING, Job
 
 
 @dataclass(frozen=True)
 class PlannedJob:
-    order: Order
+    order: JobOrder
     config: Config
 
 
@@ -48,7 +48,7 @@ def usual_jobs(data: DataConfig, by: str | None) -> list[str]:
 
 
 def steps(
-    source: str, overrides: dict[str, Any], jobs: Sequence[str], orders: Mapping[str, Order]
+    source: str, overrides: dict[str, Any], jobs: Sequence[str], orders: Mapping[str, JobOrder]
 ) -> list[PlannedJob]:
     """Each of the `jobs` is `NAME` or `NAME=EPSILON`. `orders` has those with more to say."""
     found: dict[str, PlannedJob] = {}
@@ -56,7 +56,7 @@ def steps(
         name, has_budget, budget = (part.strip() for part in entry.lower().partition("="))
         if name in found:
             raise InputError(f"--jobs names {name} twice. A trial runs each job once")
-        order = orders.get(name) or Order(cast(Job, name))
+        order = orders.get(name) or JobOrder(cast(Job, name))
         own = {"privacy.epsilon": _epsilon(entry, budget)} if has_budget else {}
         config, _ = read_source(source, overrides | own, trains=order.trains)
         found[name] = PlannedJob(order, config)

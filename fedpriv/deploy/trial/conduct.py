@@ -9,7 +9,7 @@ from typing import Any
 from fedpriv.config import BUILT_IN_DATA, Config
 from fedpriv.deploy.layout import new_folder
 from fedpriv.deploy.operator.design import read_source
-from fedpriv.deploy.operator.orders import Order
+from fedpriv.deploy.operator.orders import JobOrder
 from fedpriv.deploy.owner.joining import Rows
 from fedpriv.deploy.trial import agenda, sites
 from fedpriv.deploy.trial.parties import Parties
@@ -55,11 +55,11 @@ class Trial:
             if not config.data.public:
                 parties.remove()
 
-    def _orders(self, columns: tuple[str, ...]) -> dict[str, Order]:
+    def _orders(self, columns: tuple[str, ...]) -> dict[str, JobOrder]:
         return {
-            "survey": Order("survey", None, columns),
-            "stats": Order("stats", self.by, columns),
-            "fit": Order("fit", None, self.terms or columns),
+            "survey": JobOrder("survey", None, columns),
+            "stats": JobOrder("stats", self.by, columns),
+            "fit": JobOrder("fit", None, self.terms or columns),
         }
 
     def _sites(self, config: Config, scratch: Path) -> tuple[dict[str, Rows], dict[str, None]]:

@@ -17,7 +17,7 @@ from fedpriv.deploy.containers.server.server_service import serve
 from fedpriv.deploy.invitation import REQUEST_FILE
 from fedpriv.deploy.layout import DEFAULT_LISTEN, Deployment, NodeFolder
 from fedpriv.deploy.operator import members, setup, studies
-from fedpriv.deploy.operator.orders import Order
+from fedpriv.deploy.operator.orders import JobOrder
 from fedpriv.deploy.owner import consent, joining
 from fedpriv.deploy.owner.features import provide_model
 from fedpriv.deploy.owner.usability import Usability
@@ -46,12 +46,12 @@ class Parties:
     def _node(self, site: str) -> NodeFolder:
         return Deployment.read(self._home(site)).node(site)
 
-    def begin(self, config: Config, order: Order, sites: Mapping[str, joining.Rows]) -> None:
+    def begin(self, config: Config, order: JobOrder, sites: Mapping[str, joining.Rows]) -> None:
         manifest = setup.new_manifest([], None, DEFAULT_LISTEN)
         setup.create(config, self.name, self.out / "operator", manifest, order)
         self._enrol_all(sites)
 
-    def move_on(self, config: Config, order: Order) -> None:
+    def move_on(self, config: Config, order: JobOrder) -> None:
         studies.begin_next(self._operator, config, self.name, abandon=True, order=order)
         self._enrol_all(dict.fromkeys(self._usability, joining.Rows()))
 

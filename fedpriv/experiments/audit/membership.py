@@ -33,7 +33,7 @@ FALSE_RATES = (0.001, 0.01, 0.1)
 
 
 @dataclass(frozen=True)
-class Attack:
+class MembershipAttack:
     """Its ROC curve: the share of members that it finds, for each share of outsiders accused."""
 
     name: str
@@ -54,7 +54,7 @@ class MembershipAudit:
     public: bool
     people: int
     alike: bool
-    attacks: list[Attack]
+    attacks: list[MembershipAttack]
     epsilon_lower_bound: float
     confidence: float
 
@@ -159,7 +159,7 @@ def _scores(
     }
 
 
-def _attack(name: str, scores: Floats, is_member: Any) -> Attack:
+def _attack(name: str, scores: Floats, is_member: Any) -> MembershipAttack:
     false_rates, true_rates, _ = roc_curve(is_member, scores, drop_intermediate=False)
     area = float(auc(false_rates, true_rates))
-    return Attack(name, area, false_rates.tolist(), true_rates.tolist())
+    return MembershipAttack(name, area, false_rates.tolist(), true_rates.tolist())

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedpriv.experiments.papers.claims import Claim, Criterion, Estimate, Evidence, Table, listed
+from fedpriv.experiments.papers.claims import (
+    Claim,
+    Criterion,
+    Evidence,
+    FigureTable,
+    OverSeeds,
+    listed,
+)
 from fedpriv.experiments.papers.workbench import Workbench
 from fedpriv.noise.solving import plan_noise
 from fedpriv.reports.plots import Axis, Plot, Series
@@ -86,13 +93,13 @@ def _against_rivals(bench: Workbench) -> Evidence:
     worst_size = sizes[int(np.argmax(over_bsr[worst]))]
     return Evidence(
         {
-            _MATCHES_BSR: Estimate(max(over_bsr[worst])),
-            _NEAR_BLT: Estimate(max(max(over_blt[turns, _PLAIN]) for turns in _TURNS)),
+            _MATCHES_BSR: OverSeeds(max(over_bsr[worst])),
+            _NEAR_BLT: OverSeeds(max(max(over_blt[turns, _PLAIN]) for turns in _TURNS)),
         },
         f"{_DEFINITION} n runs from {sizes[0]} to {sizes[-1]:,}. BISR and BSR each have their best "
         "bands, and BLT has four buffers. The paper has BLT for plain SGD only.",
         plots,
-        Table(["Over all n", "BISR ÷ BSR", "BISR ÷ BLT"], rows),
+        FigureTable(["Over all n", "BISR ÷ BSR", "BISR ÷ BLT"], rows),
         {
             _MATCHES_BSR: f"BSR has less error in {np.sum(everywhere > 1)} of {everywhere.size} "
             f"cases, most so at n = {worst_size:,}, {_title(*worst)}. We have not found why the "
@@ -140,7 +147,7 @@ def _against_bound(bench: Workbench) -> Evidence:
     steps = sorted({b for series in bands for b in series.x})
     bands.append(Series("b·ln b", steps, [b * math.log(b) for b in steps], style="bound"))
     return Evidence(
-        {_FOLLOWS: Estimate(max(gaps)), _BEST_BANDS: Estimate((chosen or 0) / (b * math.log(b)))},
+        {_FOLLOWS: OverSeeds(max(gaps)), _BEST_BANDS: OverSeeds((chosen or 0) / (b * math.log(b)))},
         f"Plain SGD, with n from {sizes[0]} to {sizes[-1]:,}. The paper's bound is "
         "Ω(√k·log n + k). With constants it is the larger of ‖A‖∗/√(nb) and ‖Aπ‖/√n, where ‖A‖∗ "
         "is the sum of A's singular values and π marks one client's turns.",
@@ -148,7 +155,7 @@ def _against_bound(bench: Workbench) -> Evidence:
             Plot(errors, _ROUNDS, _RMSE, "Error"),
             Plot(bands, Axis("separation b", log=True), Axis("bands p", log=True), "Best bands"),
         ],
-        Table(
+        FigureTable(
             ["k", "RMSE ÷ bound", "Largest b", "Best p", "b·ln b, up to n", "RMSE there ÷ best"],
             rows,
         ),
@@ -182,7 +189,7 @@ def _at_few_bands(bench: Workbench) -> Evidence:
         series = [Series(name, bands, values.tolist()) for name, values in errors.items()]
         plots.append(Plot(series, Axis("bands p", log=True, ticks=bands), _RMSE, _title(*setting)))
     return Evidence(
-        {criterion: Estimate(ratio) for criterion, ratio in worst.items()},
+        {criterion: OverSeeds(ratio) for criterion, ratio in worst.items()},
         f"n = {rounds:,}, with {listed(bands)} bands. Equal bands take equal memory.",
         plots,
     )

@@ -12,15 +12,15 @@ from fedpriv.config import IN_MEMORY, Source, load_config
 from fedpriv.experiments.papers.claims import (
     Claim,
     Criterion,
-    Estimate,
     Evidence,
-    Table,
+    FigureTable,
+    OverSeeds,
     percent,
     seeds_in_words,
     training_curves,
 )
 from fedpriv.experiments.papers.data_sets import IMDB
-from fedpriv.experiments.papers.workbench import Trained, Unfinished, Workbench, on_equal_seeds
+from fedpriv.experiments.papers.workbench import RunFigures, Unfinished, Workbench, on_equal_seeds
 from fedpriv.reports.plots import Axis, Plot, Series
 
 _PRIVACY = {"privacy.epsilon": 9.0, "privacy.delta": 1e-5}
@@ -41,7 +41,7 @@ class _Pair:
     keys: Mapping[str, Any] = field(default_factory=dict)
     seeds: int = 1
 
-    def train(self, bench: Workbench, rows: Any = None) -> dict[str, list[Trained]]:
+    def train(self, bench: Workbench, rows: Any = None) -> dict[str, list[RunFigures]]:
         keys = {**self.keys, **_PRIVACY, **bench.training.data.keys(self.name)}
         rival = keys | _DP_SGD | {"training.learning_rate": self.rival_rate}
         seeds = 2 if bench.quick else self.seeds
@@ -66,7 +66,7 @@ def _stand_in(data: Mapping[str, Any], model: str, rate: float) -> dict[str, Any
     }
 
 
-def _sizes(bench: Workbench, runs: Mapping[str, list[Trained]]) -> str:
+def _sizes(bench: Workbench, runs: Mapping[str, list[RunFigures]]) -> str:
     first = runs["BISR"][0]
     return (
         f"{first.parameters:,} trained weights, {first.clients:,} clients with one example each, "
@@ -76,17 +76,17 @@ def _sizes(bench: Workbench, runs: Mapping[str, list[Trained]]) -> str:
     )
 
 
-def _lead(runs: Mapping[str, list[Trained]]) -> Estimate | None:
+def _lead(runs: Mapping[str, list[RunFigures]]) -> OverSeeds | None:
     own, *rivals = map(percent, runs.values())
-    return Estimate.of(own - rivals[0]) if rivals else None
+    return OverSeeds.of(own - rivals[0]) if rivals else None
 
 
-def _table(runs: Mapping[str, list[Trained]]) -> Table:
+def _table(runs: Mapping[str, list[RunFigures]]) -> FigureTable:
     rows = [
-        [name, f"{own[0].privacy['rmse']:.3g}", f"{Estimate.of(percent(own)):.1f}"]
+        [name, f"{own[0].privacy['rmse']:.3g}", f"{OverSeeds.of(percent(own)):.1f}"]
         for name, own in runs.items()
     ]
-    return Table(["Noise", "Its RMSE", "Accuracy, %"], rows)
+    return FigureTable(["Noise", "Its RMSE", "Accuracy, %"], rows)
 
 
 _REACHES = Criterion("BISR's accuracy, %", "61.8 ± 0.3", 58, style=".1f", full_only=True)
@@ -110,7 +110,7 @@ def _convnet(bench: Workbench) -> Evidence:
         ]
         task = "The preset cifar10-bisr, which has the paper's net and our own training settings"
     return Evidence(
-        {_REACHES: Estimate.of(percent(runs["BISR"])), _LEADS: _lead(runs)},
+        {_REACHES: OverSeeds.of(percent(runs["BISR"])), _LEADS: _lead(runs)},
         f"{task}: {_sizes(bench, runs)}",
         [Plot(series, *_AXES, "Digits" if bench.quick else "CIFAR-10")],
         _table(runs),

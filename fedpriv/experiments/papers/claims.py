@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedpriv.experiments.papers.workbench import Trained, Workbench
+from fedpriv.experiments.papers.workbench import RunFigures, Workbench
 from fedpriv.reports.plots import Plot, Series
 
 
 @dataclass(frozen=True)
-class Estimate:
+class OverSeeds:
     """A mean and standard deviation over seeds. A closed form and a single run have no `spread`."""
 
     mean: float
     spread: float | None = None
 
     @classmethod
-    def of(cls, by_seed: ArrayLike) -> "Estimate":
+    def of(cls, by_seed: ArrayLike) -> "OverSeeds":
         values = np.asarray(by_seed, float)
         return cls(float(values.mean()), float(values.std(ddof=1)) if values.size > 1 else None)
 
@@ -50,12 +50,12 @@ class Criterion:
         words = words if self.high == math.inf else f"{self.low:g} to {self.high:g}"
         return words.replace("-", "−")
 
-    def is_met_by(self, found: Estimate) -> bool:
+    def is_met_by(self, found: OverSeeds) -> bool:
         return self.low <= found.mean <= self.high
 
 
 @dataclass(frozen=True)
-class Table:
+class FigureTable:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
@@ -67,10 +67,10 @@ class Evidence:
     A figure is None if a training run that it needs has not finished.
     """
 
-    found: Mapping[Criterion, Estimate | None]
+    found: Mapping[Criterion, OverSeeds | None]
     method: str
     plots: Sequence[Plot]
-    table: Table | None = None
+    table: FigureTable | None = None
     causes: Mapping[Criterion, str] = field(default_factory=dict)
     remark: str = ""
 
@@ -88,12 +88,12 @@ class Claim:
 
 def curve(label: str, x: Sequence[float], by_seed: ArrayLike, look: int | None = None) -> Series:
     """From a row for each x, with a column for each seed."""
-    points = [Estimate.of(row) for row in np.asarray(by_seed, float)]
+    points = [OverSeeds.of(row) for row in np.asarray(by_seed, float)]
     return Series(label, x, [p.mean for p in points], [p.spread for p in points], look=look)
 
 
 def training_curves(
-    runs: Mapping[str, list[Trained]], metric: str, looks: Sequence[str] = ()
+    runs: Mapping[str, list[RunFigures]], metric: str, looks: Sequence[str] = ()
 ) -> list[Series]:
     """One for each name. Its place in `looks`, if any are given, keeps its look across plots."""
     return [
@@ -107,7 +107,7 @@ def training_curves(
     ]
 
 
-def percent(runs: Sequence[Trained]) -> NDArray[np.float64]:
+def percent(runs: Sequence[RunFigures]) -> NDArray[np.float64]:
     return np.array([100 * run.accuracy for run in runs])
 
 

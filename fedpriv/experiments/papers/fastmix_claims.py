@@ -10,9 +10,9 @@ from fedpriv.accounting.mixing import mixing_gamma
 from fedpriv.experiments.papers.claims import (
     Claim,
     Criterion,
-    Estimate,
     Evidence,
-    Table,
+    FigureTable,
+    OverSeeds,
     curve,
     listed,
 )
@@ -85,11 +85,11 @@ def _noise(bench: Workbench) -> Evidence:
     gaussian = gammas(_GAUSSIAN_SHARE, transformed=False)
     upadhyay = np.array([upadhyay_variance(epsilon, delta, _SKETCH_SIZE) for epsilon in _EPSILONS])
     above = {
-        share: max(map(Estimate.of, own / gaussian[:, None]), key=lambda ratio: ratio.mean)
+        share: max(map(OverSeeds.of, own / gaussian[:, None]), key=lambda ratio: ratio.mean)
         for share, own in fast.items()
     }
     below = {
-        share: min(map(Estimate.of, upadhyay[:, None] / own), key=lambda ratio: ratio.mean)
+        share: min(map(OverSeeds.of, upadhyay[:, None] / own), key=lambda ratio: ratio.mean)
         for share, own in fast.items()
     }
     series = [
@@ -99,7 +99,7 @@ def _noise(bench: Workbench) -> Evidence:
     ]
     return Evidence(
         {
-            _SAME_BOUND: Estimate(float(np.max(gammas(1, True) / gammas(1, False)))),
+            _SAME_BOUND: OverSeeds(float(np.max(gammas(1, True) / gammas(1, False)))),
             _NEAR_GAUSSIAN: above[2],
             _BELOW_UPADHYAY: below[2],
         },
@@ -110,7 +110,7 @@ def _noise(bench: Workbench) -> Evidence:
         "for k rows. We could not check that formula against either paper's text, and the gap "
         "rests on it.",
         [Plot(series, _EPSILON_AXIS, Axis("variance of the noise", log=True))],
-        Table(
+        FigureTable(
             ["FastMix keeps", "÷ the Gaussian sketch's, at worst", "Upadhyay's ÷ this, at least"],
             [
                 [kept, f"{above[share]:.1f}", f"{below[share]:,.0f}"]
@@ -121,7 +121,7 @@ def _noise(bench: Workbench) -> Evidence:
             _NEAR_GAUSSIAN: "Dropping rows multiplies γ by 1 + 2m̃, where m̃ is a private bound on "
             "how much of other rows the transform mixes into one. Its safety margin grows as ε "
             f"falls: at ε = {_EPSILONS[-1]:g} the ratio is "
-            f"{Estimate.of(fast[2][-1] / gaussian[-1]):.1f}. By default fedpriv keeps all rows."
+            f"{OverSeeds.of(fast[2][-1] / gaussian[-1]):.1f}. By default fedpriv keeps all rows."
         },
     )
 
@@ -193,12 +193,12 @@ def _least_squares(bench: Workbench) -> Evidence:
     times = np.transpose(
         [bench.piece(seconds_in_turn, rows, delta, timed, turn) for turn in range(turns)]
     )
-    speeds = {name: Estimate.of(times[0] / own) for name, own in zip(methods, times, strict=True)}
-    shares = {name: Estimate.of(measured(name) / measured(_IHM).mean()) for name in methods}
+    speeds = {name: OverSeeds.of(times[0] / own) for name, own in zip(methods, times, strict=True)}
+    shares = {name: OverSeeds.of(measured(name) / measured(_IHM).mean()) for name in methods}
     by_epsilon = [curve(n, _EPSILONS, [measured(n, e) for e in _EPSILONS]) for n in _PLOTTED]
     conditions = [bench.piece(condition_number, rows, scale) for scale in scales]
     by_scale = [curve(n, conditions, [measured(n, scale=s) for s in scales]) for n in _PLOTTED]
-    growth = (Estimate.of(measured(_WITH, scale=s) / measured(_WITH).mean()) for s in scales[1:])
+    growth = (OverSeeds.of(measured(_WITH, scale=s) / measured(_WITH).mean()) for s in scales[1:])
     risk = Axis("excess risk", log=True)
     return Evidence(
         {
@@ -216,10 +216,10 @@ def _least_squares(bench: Workbench) -> Evidence:
             Plot(by_epsilon, _EPSILON_AXIS, risk, "Even columns"),
             Plot(by_scale, Axis("condition number of XᵀX", log=True), risk, "ε = 1"),
         ],
-        Table(
+        FigureTable(
             ["At ε = 1", "Seconds", "Speed ÷ IHM's", "Excess risk ÷ IHM's"],
             [
-                [name, f"{Estimate.of(own):.2f}", f"{speeds[name]:.1f}", f"{shares[name]:.2f}"]
+                [name, f"{OverSeeds.of(own):.2f}", f"{speeds[name]:.1f}", f"{shares[name]:.2f}"]
                 for name, own in zip(methods, times, strict=True)
             ],
         ),

@@ -13,9 +13,9 @@ from fedpriv.experiments.compare.vectors import unit_rows
 from fedpriv.experiments.papers.claims import (
     Claim,
     Criterion,
-    Estimate,
     Evidence,
-    Table,
+    FigureTable,
+    OverSeeds,
     curve,
 )
 from fedpriv.experiments.papers.workbench import Workbench
@@ -60,7 +60,7 @@ def _against_dimension(bench: Workbench) -> Evidence:
         * np.array(dims)[:, None]
         for name in ("sstq", "sqkr", "privunit", "vqsgd")
     }
-    slopes = {name: Estimate.of(_slopes(np.log(dims), total)) for name, total in totals.items()}
+    slopes = {name: OverSeeds.of(_slopes(np.log(dims), total)) for name, total in totals.items()}
     series = [curve(name, dims, total) for name, total in totals.items()]
     axes = Axis("dimension d", log=True), Axis("total error, E‖x̂ − x‖²", log=True)
     return Evidence(
@@ -96,7 +96,7 @@ def _codebooks(bench: Workbench) -> Evidence:
     for criterion, codebook, base in ((_FOURFOLD, "uniform", 4), (_TWOFOLD, "optimised", 2)):
         bits, errors, _, method = _by_bits(bench, "sstq", epsilon, codebook=codebook)
         wide = bits[(first := bits.index(_GROWTH_FROM)) :]
-        found[criterion] = Estimate.of(np.exp(_slopes(wide, errors[first:])))
+        found[criterion] = OverSeeds.of(np.exp(_slopes(wide, errors[first:])))
         guide = [float(errors[-1].mean()) * base ** (b - bits[-1]) for b in wide]
         series += [
             curve(f"{codebook} codebook", bits, errors, look=len(found) - 1),
@@ -128,16 +128,16 @@ def _channels(bench: Workbench) -> Evidence:
     title = f"ε = {_EPSILON:g} per report"
     return Evidence(
         {
-            _LEVEL: Estimate.of(errors[-1] / errors[bits.index(2)]),
-            _LESS_NOISE: Estimate.of(relative[-1] / flat[-1]),
-            _SMALL_BIAS: Estimate.of(1 - gains[-1]),
+            _LEVEL: OverSeeds.of(errors[-1] / errors[bits.index(2)]),
+            _LESS_NOISE: OverSeeds.of(relative[-1] / flat[-1]),
+            _SMALL_BIAS: OverSeeds.of(1 - gains[-1]),
         },
         f"{method} The gain, E⟨x̂, x⟩, is the share of x that arrives on average.",
         [
             Plot(series, _BITS, _ERROR, title),
             Plot(shares, _BITS, Axis("gain", limits=(0, 1.2)), title),
         ],
-        Table(
+        FigureTable(
             ["Each at its best b", "Error ÷ gain²"],
             [["Flat-RR", f"{best_flat:.2f}"], ["Metric-aware", f"{best_own:.2f}"]],
         ),

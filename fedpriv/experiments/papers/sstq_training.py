@@ -12,14 +12,14 @@ from fedpriv.compressors.registry import make_compressor
 from fedpriv.experiments.papers.claims import (
     Claim,
     Criterion,
-    Estimate,
     Evidence,
-    Table,
+    FigureTable,
+    OverSeeds,
     percent,
     seeds_in_words,
     training_curves,
 )
-from fedpriv.experiments.papers.workbench import Trained, Workbench, on_equal_seeds
+from fedpriv.experiments.papers.workbench import RunFigures, Workbench, on_equal_seeds
 from fedpriv.reports.plots import Axis, Plot
 
 _EPSILON = 4.0
@@ -36,7 +36,7 @@ class _Task:
     hidden: int
     rates: tuple[float, ...]
 
-    def runs(self, bench: Workbench, compressor: str) -> list[Trained]:
+    def runs(self, bench: Workbench, compressor: str) -> list[RunFigures]:
         name, rounds = self.data["dataset"], self.data["clients"] // _COHORT
         tables = {
             "data": self.data,
@@ -75,7 +75,7 @@ _STAND_IN = _Task(
 )
 _NEEDS = tuple(task.data["dataset"] for task in _FULL)
 
-Results = dict[str, dict[str, list[Trained]]]  # by the task's title, and then by compressor
+Results = dict[str, dict[str, list[RunFigures]]]  # by the task's title, and then by compressor
 
 
 def _train(bench: Workbench, *compressors: str) -> tuple[Results, str]:
@@ -98,9 +98,9 @@ def _train(bench: Workbench, *compressors: str) -> tuple[Results, str]:
     return results, method
 
 
-def _lead(results: Results, name: str, rival: str) -> Estimate:
+def _lead(results: Results, name: str, rival: str) -> OverSeeds:
     """In points of accuracy, seed by seed, on the task where it is least."""
-    leads = (Estimate.of(percent(own[name]) - percent(own[rival])) for own in results.values())
+    leads = (OverSeeds.of(percent(own[name]) - percent(own[rival])) for own in results.values())
     return min(leads, key=lambda lead: lead.mean)
 
 
@@ -114,13 +114,13 @@ def _excess_error(results: Results, rival: str) -> float:
 _curves = partial(training_curves, looks=_COMPRESSORS)
 
 
-def _table(results: Results, *compressors: str) -> Table:
+def _table(results: Results, *compressors: str) -> FigureTable:
     header = [f"{title}: {what}" for title in results for what in ("bits", "accuracy, %")]
     rows = [[name] for name in compressors]
     for own in results.values():
         for name, row in zip(compressors, rows, strict=True):
-            row += [f"{own[name][0].bits:,}", f"{Estimate.of(percent(own[name])):.1f}"]
-    return Table(["Compressor", *header], rows)
+            row += [f"{own[name][0].bits:,}", f"{OverSeeds.of(percent(own[name])):.1f}"]
+    return FigureTable(["Compressor", *header], rows)
 
 
 _MATCHES = Criterion("SSTQ's accuracy − SQKR's, in points, at worst", "about 0", -2, style=".1f")
@@ -135,7 +135,7 @@ def _against_sqkr(bench: Workbench) -> Evidence:
     results, method = _train(bench, *shown)
     bits = [(own["sstq"][0].bits or 0) / (own["sqkr"][0].bits or 1) for own in results.values()]
     losses = [
-        Estimate.of([run.loss / np.log(10) for run in own["vqsgd"]]) for own in results.values()
+        OverSeeds.of([run.loss / np.log(10) for run in own["vqsgd"]]) for own in results.values()
     ]
     plots = []
     for title, own in results.items():
@@ -147,7 +147,7 @@ def _against_sqkr(bench: Workbench) -> Evidence:
     return Evidence(
         {
             _MATCHES: _lead(results, "sstq", "sqkr"),
-            _FEWER_BITS: Estimate(max(bits)),
+            _FEWER_BITS: OverSeeds(max(bits)),
             _DIVERGES: min(losses, key=lambda loss: loss.mean),
         },
         method,

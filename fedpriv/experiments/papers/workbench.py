@@ -18,7 +18,7 @@ RUNS = "runs"
 
 
 @dataclass(frozen=True)
-class Trained:
+class RunFigures:
     """A run's figures on its test set. `accuracies` and `losses` are those after `rounds`."""
 
     accuracy: float
@@ -32,7 +32,7 @@ class Trained:
     privacy: dict[str, Any]
 
 
-def on_equal_seeds(runs: Mapping[str, list[Trained]]) -> dict[str, list[Trained]]:
+def on_equal_seeds(runs: Mapping[str, list[RunFigures]]) -> dict[str, list[RunFigures]]:
     """Those of the seeds that all have finished, so that they can be compared seed by seed."""
     return {name: own[: min(map(len, runs.values()))] for name, own in runs.items()}
 
@@ -78,7 +78,7 @@ class Workbench:
 
     def train(
         self, name: str, source: Source, overrides: Mapping[str, Any], seeds: int, rows: Any = None
-    ) -> list[Trained]:
+    ) -> list[RunFigures]:
         """A run for each seed, in runs/NAME-SEED. One that is there already is resumed."""
         found = []
         for seed in range(self.training.seeds or seeds):
@@ -97,11 +97,11 @@ class Workbench:
             self.record.write(self.out)
         return cast(T, self.record.pieces[key])
 
-    def _trained(self, folder: RunFolder, config: Config, rows: Any) -> Trained:
+    def _trained(self, folder: RunFolder, config: Config, rows: Any) -> RunFigures:
         key = f"{folder.path.name} {json.dumps(config.as_dict(), sort_keys=True, default=str)}"
-        return Trained(**self._once(key, lambda: asdict(self._run(folder, config, rows))))
+        return RunFigures(**self._once(key, lambda: asdict(self._run(folder, config, rows))))
 
-    def _run(self, folder: RunFolder, config: Config, rows: Any) -> Trained:
+    def _run(self, folder: RunFolder, config: Config, rows: Any) -> RunFigures:
         from fedpriv.runtime.hiring import on_demand
         from fedpriv.server.division import load
         from fedpriv.server.simulation import simulate
@@ -121,7 +121,7 @@ class Workbench:
                 dataset=self._loaded[reading],
             )
         summary, tested = run.summary, [line for line in run.history if "accuracy" in line]
-        return Trained(
+        return RunFigures(
             accuracy=summary["accuracy"],
             loss=summary["loss"],
             rounds=[line["round"] for line in tested],

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fedpriv.errors import InputError, unknown
 from fedpriv.files import check_output, write_failure
-from fedpriv.runs.export.trained import Trained as Trained
+from fedpriv.runs.export.trained import TrainedRun as TrainedRun
 
 
 class _Format(NamedTuple):
@@ -24,7 +24,7 @@ FORMATS = {
 }
 
 
-def export(trained: Trained, run_dir: Path, path: Path, name: str) -> Path:
+def export(trained: TrainedRun, run_dir: Path, path: Path, name: str) -> Path:
     """Returns the card's path. Nothing is written unless the export gives the model's results."""
     if name not in FORMATS:
         raise unknown("format", name, FORMATS)
@@ -56,9 +56,9 @@ def _check_place(path: Path, card: Path, run_dir: Path, kind: _Format) -> None:
         check_output(file, kept)
 
 
-def _writer(name: str, kind: _Format) -> Callable[[Trained, Path], str]:
+def _writer(name: str, kind: _Format) -> Callable[[TrainedRun, Path], str]:
     try:
-        write: Callable[[Trained, Path], str] = importlib.import_module(
+        write: Callable[[TrainedRun, Path], str] = importlib.import_module(
             f"{__name__}.{kind.module}"
         ).write
     except ModuleNotFoundError as error:

@@ -69,7 +69,7 @@ class Arrays(Front):
         return (_finite(values) - self.shift) / self.scale
 
 
-class Named(Front):
+class NamedInputs(Front):
     """Several inputs, which the model's call cuts out of one flat row again."""
 
     def __init__(self, fields: Sequence[NamedInput]) -> None:
@@ -157,7 +157,7 @@ def _of_codes(bounds: Bounds) -> str:
     return f"Each category's place in its list, from 0, or -1 for {other}. The lists are {lists}"
 
 
-class Scattered(Front):
+class ScatteringFront(Front):
     def __init__(self, raw: Schema, record: FeatureRecord) -> None:
         super().__init__()
         self._shape, self._mirrored = (1, *raw.input_shape)[-3:], record.mirrored
@@ -279,7 +279,7 @@ def _windows(schema: Schema, record: FeatureRecord | None) -> Front:
 
 
 _OF_TRANSFORM: dict[str, Callable[[Schema, FeatureRecord], Front]] = {
-    "scattering": lambda schema, record: Scattered(schema.raw, record),
+    "scattering": lambda schema, record: ScatteringFront(schema.raw, record),
     "tokens": lambda schema, record: Tokens(record, schema.input_shape[0]),
     "text-encoder": lambda _, record: TextFeatures(record),
     "pixels": lambda _, record: Pixels(record),
@@ -296,5 +296,5 @@ def front_for(schema: Schema, record: FeatureRecord | None) -> Front:
     if record is not None:
         return _OF_TRANSFORM[record.kind](schema, record)
     if schema.fields:
-        return Named(schema.fields)
+        return NamedInputs(schema.fields)
     return Columns(schema) if schema.columns else Arrays(schema)

@@ -19,14 +19,14 @@ from fedpriv.runs.export import onnx_categories, onnx_dates
 from fedpriv.runs.export.fronts import CODES, NUMBERS, Columns
 from fedpriv.runs.export.onnx_graph import OPSETS, Graph, Value
 from fedpriv.runs.export.pipeline import ROWS, Described, Pipeline, converting, described
-from fedpriv.runs.export.trained import Trained, listed, python_block
+from fedpriv.runs.export.trained import TrainedRun, listed, python_block
 from fedpriv.version import __version__
 
 _INNER = "fedpriv/"  # before the model's own names, which could otherwise be a column's too
 _MOST_BYTES = 2_000_000_000
 
 
-def write(trained: Trained, path: Path) -> str:
+def write(trained: TrainedRun, path: Path) -> str:
     _check_suits(trained)
     pipeline = Pipeline(trained)
     if sum(value.nbytes for value in pipeline.state_dict().values()) > _MOST_BYTES:
@@ -58,7 +58,7 @@ def write(trained: Trained, path: Path) -> str:
     return card
 
 
-def _check_suits(trained: Trained) -> None:
+def _check_suits(trained: TrainedRun) -> None:
     if (record := trained.record) is None:
         return
     if record.kind == FUNCTION:

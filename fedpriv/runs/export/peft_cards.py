@@ -4,7 +4,7 @@ from fedpriv.data.text.chats import is_chat
 from fedpriv.features.pooling import MEAN
 from fedpriv.features.record import PIXELS, FeatureRecord
 from fedpriv.runs.export.fronts import front_for
-from fedpriv.runs.export.trained import Trained, listed, literal, python_block
+from fedpriv.runs.export.trained import TrainedRun, listed, literal, python_block
 
 HEAD_FILE = "head.safetensors"
 _LOAD = "model = peft.PeftModel.from_pretrained(base, folder).eval()"
@@ -20,7 +20,7 @@ def _source(record: FeatureRecord) -> str:
     return literal(record.name) + (f', revision="{record.revision}"' if record.revision else "")
 
 
-def of_language_model(trained: Trained, record: FeatureRecord) -> str:
+def of_language_model(trained: TrainedRun, record: FeatureRecord) -> str:
     source, tokenizer = _source(record), record.hub_model().tokenizer()
     text = literal(tokenizer.bos_token or tokenizer.eos_token or "")
     if not is_chat(trained.schema.raw):
@@ -46,7 +46,7 @@ def of_language_model(trained: Trained, record: FeatureRecord) -> str:
     )
 
 
-def with_head(trained: Trained, record: FeatureRecord) -> str:
+def with_head(trained: TrainedRun, record: FeatureRecord) -> str:
     library, pooling = record.hub_model().library, _pooling(record)
     note = (
         f"`vectors` are the model's last layer, pooled by {listed(record.pooling or [MEAN])}, "
@@ -108,7 +108,7 @@ def _pooling(record: FeatureRecord) -> list[str]:
     ]
 
 
-def of_own_model(trained: Trained) -> str:
+def of_own_model(trained: TrainedRun) -> str:
     return trained.card(
         "It needs peft, and `base`: a new model from your own code. The folder holds all its "
         "weights, but no preprocessing. The run's `model.json` describes that, and the other "
@@ -118,7 +118,7 @@ def of_own_model(trained: Trained) -> str:
     )
 
 
-def _of_outputs(trained: Trained, matrix: str) -> str:
+def _of_outputs(trained: TrainedRun, matrix: str) -> str:
     scale, shift = trained.schema.target_scale, trained.schema.target_shift
     if trained.schema.form.quantity:
         return f"The prediction is the output times {scale!r}, plus {shift!r}."

@@ -18,12 +18,12 @@ from fedpriv.models.traits import scores_of
 from fedpriv.models.weights import stored_state
 from fedpriv.runs.export import peft_cards
 from fedpriv.runs.export.pipeline import TOLERANCE, converting
-from fedpriv.runs.export.trained import Trained
+from fedpriv.runs.export.trained import TrainedRun
 
 _ADAPTER, _WRAPPED = "default", "base_model.model."
 
 
-def write(trained: Trained, path: Path) -> str:
+def write(trained: TrainedRun, path: Path) -> str:
     model, record = trained.model, trained.record
     of_hub = isinstance(model, LibraryModel)
     if not hasattr(base := _base(model), "peft_config"):
@@ -70,7 +70,7 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
     path.write_bytes(save(whole, {"format": "pt"}))  # `save_file` would let only its owner read it
 
 
-def _check(trained: Trained, path: Path, changed: list[str]) -> None:
+def _check(trained: TrainedRun, path: Path, changed: list[str]) -> None:
     """Let peft load the folder into a model that has none of it."""
     base = _base(fresh := private_copy(trained.model))
     state = base.state_dict()

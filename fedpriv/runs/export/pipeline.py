@@ -20,7 +20,7 @@ from fedpriv.models.layers import layer_stack
 from fedpriv.models.padding import PaddedModel
 from fedpriv.models.traits import scores_of
 from fedpriv.runs.export.fronts import Input, front_for
-from fedpriv.runs.export.trained import Trained, code
+from fedpriv.runs.export.trained import TrainedRun, code
 from fedpriv.tasks.scoring import predict_scores
 
 TOLERANCE = 1e-4
@@ -30,7 +30,7 @@ Described = tuple[str, str, tuple[int, ...], str]  # an input's name, type, shap
 
 
 class Pipeline(nn.Module):
-    def __init__(self, trained: Trained) -> None:
+    def __init__(self, trained: TrainedRun) -> None:
         super().__init__()
         model, schema, matrix = trained.model, trained.schema, trained.calibration
         self._trained, self.front = trained, front_for(schema, trained.record)

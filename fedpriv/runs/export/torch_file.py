@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from fedpriv.runs.export.pipeline import Pipeline, converting, described
-from fedpriv.runs.export.trained import Trained, python_block
+from fedpriv.runs.export.trained import TrainedRun, python_block
 
 _REMEDY = (
     "Its code must not branch on a tensor's values. Use --format peft for LoRA, or load "
@@ -13,7 +13,7 @@ _REMEDY = (
 )
 
 
-def write(trained: Trained, path: Path) -> str:
+def write(trained: TrainedRun, path: Path) -> str:
     pipeline = Pipeline(trained)
     inputs = pipeline.front.inputs
     card = trained.card(

@@ -16,7 +16,7 @@ from fedpriv.version import __version__
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedRun:
     """All of it comes from a run's public files. `account` is the card's part on privacy."""
 
     model: nn.Module

@@ -26,7 +26,7 @@ _PIECE_BYTES = 3 * 2**14
 
 
 @dataclass(frozen=True)
-class Order:
+class Submission:
     """`here` and `out` are the submitter's own folders."""
 
     version: str
@@ -40,7 +40,7 @@ def _workspace(name: str) -> Path:
     return (platformdirs.user_state_path("fedpriv") / "jobs").resolve() / name
 
 
-def _refusal(order: Order, begun: bool) -> str | None:
+def _refusal(order: Submission, begun: bool) -> str | None:
     if order.version != __version__:
         return f"the head runs fedpriv {__version__}, and not {order.version}. Install the same"
     if begun and "--resume" not in order.arguments:
@@ -51,7 +51,7 @@ def _refusal(order: Order, begun: bool) -> str | None:
 
 
 def run(upload: Path) -> None:
-    order = Order(**json.loads((upload / ORDER_FILE).read_bytes()))
+    order = Submission(**json.loads((upload / ORDER_FILE).read_bytes()))
     workspace = _workspace(order.name)
     files, out = workspace / "files", workspace / "out"
     if refusal := _refusal(order, out.exists()):

@@ -39,7 +39,7 @@ def submit(address: str, arguments: Sequence[str], send: Sequence[Path], out: Pa
         raise InputError(f"{out} is not empty: give --out a new or empty folder")
     # The name follows the folder, so that `--resume` finds the job again.
     name = hashlib.sha256(os.fsencode(out)).hexdigest()[:16]
-    order = job.Order(__version__, name, list(arguments), str(here), str(out))
+    order = job.Submission(__version__, name, list(arguments), str(here), str(out))
     named = [Path(word) for word in arguments[1:] if word.endswith(".toml") and "=" not in word]
     with tempfile.TemporaryDirectory(prefix="fedpriv-") as upload:
         own = [path for path in named if path.is_file()]
@@ -115,7 +115,7 @@ def _client(address: str) -> Any:
         ) from None
 
 
-def _carry_out(client: Any, order: job.Order, upload: str) -> int:
+def _carry_out(client: Any, order: job.Submission, upload: str) -> int:
     for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
         logging.getLogger(name).setLevel(logging.ERROR)
     label = {"fedpriv": order.name}

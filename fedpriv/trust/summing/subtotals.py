@@ -13,7 +13,7 @@ from fedpriv.trust.seams import Contribution, Estimate, ServerSide
 
 
 @dataclass(frozen=True)
-class Tally:
+class Subtotal:
     """Some nodes' answers: the total of the `sound` ones, with their `reports` and `weight`."""
 
     total: NDArray[Any] | None = None
@@ -23,8 +23,8 @@ class Tally:
     dropped: int = 0
     bytes: int = 0
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "Subtotal") -> "Subtotal":
+        return Subtotal(
             _added(self.total, other.total),
             self.sound + other.sound,
             self.reports + other.reports,
@@ -44,23 +44,23 @@ def _added(left: NDArray[Any] | None, right: NDArray[Any] | None) -> NDArray[Any
     return np.asarray(np.add(left, right, dtype=float))
 
 
-UNSOUND = Tally(dropped=1)
+UNSOUND = Subtotal(dropped=1)
 # Checks one node's answer in a round. It holds no secret, and goes to a simulation's workers.
-Tallier = Callable[[int, Contribution], Tally]
+Checker = Callable[[int, Contribution], Subtotal]
 
 
 class SummingServer(ServerSide):
-    """Its estimate has the same bits whether it adds the answers, or is given their tally."""
+    """Its estimate has the same bits whether it adds the answers, or is given their total."""
 
     @property
     @abstractmethod
-    def tallier(self) -> Tallier: ...
+    def checker(self) -> Checker: ...
 
     @abstractmethod
-    def release(self, round: int, tally: Tally) -> Estimate:
-        """From the tally of all the round's answers."""
+    def release(self, round: int, whole: Subtotal) -> Estimate:
+        """From all the round's answers."""
 
     def estimate(self, round: int, offered: Sequence[Contribution]) -> Estimate:
-        tallier = self.tallier
-        branches = branches_of(tallier(round, part) for part in offered)
-        return self.release(round, root(branches, Tally()))
+        checker = self.checker
+        branches = branches_of(checker(round, part) for part in offered)
+        return self.release(round, root(branches, Subtotal()))

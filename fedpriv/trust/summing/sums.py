@@ -17,7 +17,7 @@ from fedpriv.trust.seams import (
     Price,
     Train,
 )
-from fedpriv.trust.tally import UNSOUND, SummingServer, Tallier, Tally
+from fedpriv.trust.summing.subtotals import UNSOUND, Checker, Subtotal, SummingServer
 from fedpriv.wire import Reply, Request
 
 if TYPE_CHECKING:
@@ -83,21 +83,21 @@ class SumServer(SummingServer):
     noise: "NoiseStream | None"
 
     @property
-    def tallier(self) -> Tallier:
-        return partial(tally_of_sum, self.dim, self.clip)
+    def checker(self) -> Checker:
+        return partial(subtotal_of_sum, self.dim, self.clip)
 
-    def release(self, round: int, tally: Tally) -> Estimate:
-        total = tally.floats(self.dim) / self.clip
+    def release(self, round: int, whole: Subtotal) -> Estimate:
+        total = whole.floats(self.dim) / self.clip
         if self.noise is not None:
             total = to_grid(total + self.noise.draw(round), grid_step(self.noise.scale))
         mean = (total * (self.clip / self.denominator)).astype(np.float32)
-        return Estimate(mean, tally.reports, tally.dropped)
+        return Estimate(mean, whole.reports, whole.dropped)
 
 
-def tally_of_sum(dim: int, clip: float, round: int, part: Contribution) -> Tally:
+def subtotal_of_sum(dim: int, clip: float, round: int, part: Contribution) -> Subtotal:
     """A sum is sound if its clients could have made it."""
     if len(part.payload) != 4 * dim:
         return UNSOUND
     if not is_within(total := np.frombuffer(part.payload, "<f4"), part.clients * clip):
         return UNSOUND
-    return Tally(total, 1, part.clients, part.clients)
+    return Subtotal(total, 1, part.clients, part.clients)

@@ -1,0 +1,1 @@
+"""Forming sums on nodes, masking them, and adding them up."""
