@@ -18,14 +18,20 @@ Held = TypeVar("Held")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_WORTH_GOING_ON = 5.0  # seconds of work, some of which will be left for the workers
+
 
 @dataclass(frozen=True)
 class Workforce:
-    """`in_order(function, held, items)` maps on the workers, for work of over `least_seconds`."""
+    """`in_order(function, held, items)` maps on the workers, for work of over `least_seconds`.
+
+    `are_starting` sends for them, and says whether it would be a waste to wait.
+    """
 
     device: str = "cpu"
     in_order: Callable[[Any, Any, Iterable[Any]], Iterator[Any]] | None = None
     least_seconds: float = 0.0
+    are_starting: Callable[[], bool] = lambda: False
 
 
 _current = ContextVar("workforce", default=Workforce())  # noqa: B039
@@ -53,7 +59,8 @@ def spread(
 ) -> Iterator[Result]:
     """`function(held, fetch(start))` for each start, in order. It computes on `device`.
 
-    The first parts are done here, and show whether the rest is worth the workers' start.
+    The first parts are done here, and show whether the rest is worth the workers' start. So are
+    more, while those start.
     """
     workforce, task = _current.get(), partial(_alone, function)
     if workforce.in_order and device != "cpu":  # the GPUs are the workers'
@@ -71,6 +78,8 @@ def spread(
         left = quickest * (len(starts) - done)  # the very first part also pays for loading
         if workforce.in_order and done > 1 and left > workforce.least_seconds:
             try:
+                if left > _WORTH_GOING_ON and workforce.are_starting():
+                    continue
                 for result in workforce.in_order(task, held, map(fetch, starts[done:])):
                     done += 1
                     yield result

@@ -1,6 +1,8 @@
 """Giving features, testing and prediction a pool's workers."""
 
 import functools
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
@@ -12,6 +14,7 @@ from fedpriv.workforce import Workforce, at_work
 
 # Work that takes less than this in one process would not repay sending it, or starting Ray.
 SENDING_SECONDS, STARTING_SECONDS = 1.0, 10.0
+_SLOW_IMPORTS = r"fedpriv\.(features|tasks|runs)\.\w+|timm|transformers\.models\.\w+\.modeling_\w+"
 
 
 @contextmanager
@@ -42,8 +45,15 @@ def on_demand(workers: int | None, address: str | None, device: str) -> Iterator
 
         @functools.cache
         def pool() -> Pool:
-            return stack.enter_context(open_pool(workers, address, gpu=device != "cpu"))
+            imports = () if address else _needed_too()
+            opened = open_pool(workers, address, gpu=device != "cpu", imports=imports)
+            return stack.enter_context(opened)
 
         in_order = (lambda *job: pool().in_order(*job)) if helps else None
-        with at_work(Workforce(device, in_order, STARTING_SECONDS)):
+        with at_work(Workforce(device, in_order, STARTING_SECONDS, lambda: pool().is_starting)):
             yield
+
+
+def _needed_too() -> list[str]:
+    """Modules of this process that its workers will need, and can import once for all."""
+    return [name for name in list(sys.modules) if re.fullmatch(_SLOW_IMPORTS, name)]

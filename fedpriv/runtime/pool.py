@@ -48,6 +48,10 @@ class Pool:
     def size(self) -> int:
         return 1
 
+    @property
+    def is_starting(self) -> bool:
+        return False
+
     def share(self, value: Held) -> Shared[Held]:
         return Shared(value)
 
@@ -121,6 +125,14 @@ class RayPool(Pool):
     @property
     def size(self) -> int:
         return len(self.actors)
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether this machine's own workers are all still importing."""
+        import ray
+
+        crew = self._crew
+        return is_private() and not (crew.ready or ray.wait(list(crew.coming), timeout=0)[0])
 
     def share(self, value: Held) -> Shared[Held]:
         return Shared(value, self._crew.parcel(value))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fedpriv
+from fedpriv import workforce
 from fedpriv.runtime import hiring
 from fedpriv.runtime.pool import Pool
 from fedpriv.runtime.ray_launcher import Workers, ray_session
@@ -78,6 +79,18 @@ def test_an_error_that_the_data_causes_is_not_blamed_on_the_workers(notices):
     with pytest.raises(ZeroDivisionError):
         divided([1, 2, 3, 0, 5], Pool().in_order)
     assert not notices()
+
+
+def test_this_process_goes_on_while_the_workers_start(monkeypatch):
+    def in_order(task, held, items):
+        sent.extend(items)
+        return Pool().in_order(task, held, sent)
+
+    monkeypatch.setattr(workforce, "_WORTH_GOING_ON", 0)
+    sent, starting = [], iter([True, True, False])
+    with at_work(Workforce("cpu", in_order, 0.0, starting.__next__)):
+        assert list(spread(operator.mul, 2, int, range(7))) == [0, 2, 4, 6, 8, 10, 12]
+    assert sent == [4, 5, 6]
 
 
 def test_work_for_a_gpu_goes_to_the_workers_at_once():
