@@ -40,7 +40,7 @@ RESNET = {
 CHAT = Path(__file__).parents[1] / "examples/chat/config.toml"
 INTENTS, CONVERSATIONS = 10, {"train": 600, "test": 60}
 SYSTEM, PROMPT = "Name the intent.", "I ordered my card two weeks ago. Where is it?"
-OPACUS_BATCH, TIMED_ROUNDS = 32, 3
+OPACUS_BATCH, TIMED_ROUNDS = 32, 7
 
 
 def arms(task: str, folder: Path) -> dict[str, tuple[object, dict]]:
@@ -111,9 +111,14 @@ def beside_opacus(folder: Path, changes: dict, out: Path) -> None:
     fedpriv.run(LORA, keys, out=out / "speed", workers=0, callbacks=[take_turns])
     turns = np.diff(np.ravel(ends))[len(rivals) :].reshape(TIMED_ROUNDS, -1)
     print_table(
-        ("simulator", "clients/s", "fedpriv ÷ this"),
+        ("simulator", "clients/s", "fedpriv ÷ this", "in each round"),
         [
-            (name, f"{cohort / median(own):.1f}", f"{median(own / turns[:, 0]):.2f}")
+            (
+                name,
+                f"{cohort / median(own):.1f}",
+                f"{median(own / turns[:, 0]):.2f}",
+                " ".join(map("{:.2f}".format, own / turns[:, 0])),
+            )
             for name, own in zip(("fedpriv", *rivals), turns.T, strict=True)
         ],
     )

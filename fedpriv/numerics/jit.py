@@ -38,6 +38,14 @@ def scratch(count: int, length: int) -> tuple[NDArray[np.float32], ...]:
     return tuple(memory[first + i * pitch :][:length] for i in range(count))
 
 
+@kernel
+def lined(rows: int, length: int) -> Array:
+    """Zeros that start on a cache line, for use within a kernel."""
+    memory = np.zeros(rows * length + CACHE_LINE // 4, np.float32)
+    first = -np.int64(memory.ctypes.data) % CACHE_LINE // 4
+    return memory[first : first + rows * length].reshape(rows, length)
+
+
 def read_only(array: Array) -> Array:
     """A read-only view. Numba compiles writable and read-only arguments apart: pass one kind."""
     view = array.view()

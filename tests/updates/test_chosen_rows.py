@@ -2,14 +2,13 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedpriv.numerics.jit import scratch
 from fedpriv.updates.kernels import chosen_rows
 
 
 def product(rows, wanted, weight, turned, bias, wide):
-    out, (panel,) = np.full((len(rows), len(bias)), np.nan, "f4"), scratch(1, chosen_rows.PANEL)
+    out = np.full((len(rows), len(bias)), np.nan, "f4")
     stored = np.ascontiguousarray(weight.T) if turned else weight
-    chosen_rows.multiply(rows, wanted, stored, turned, bias, wide, panel, out)
+    chosen_rows.multiply(rows, wanted, stored, turned, bias, wide, out)
     return out
 
 

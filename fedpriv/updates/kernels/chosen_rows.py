@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from fedpriv.numerics.jit import Array, kernel
+from fedpriv.numerics.jit import Array, kernel, lined
 from fedpriv.numerics.simd import (
     ARRAY,
     LANES,
@@ -28,7 +28,6 @@ _ROWS = 6  # of a tile, whose sums stay in registers
 _STRIPS = 4  # of sixteen outputs each, in a panel of weights that stays in a core's cache
 _DEPTH = 384
 _STRIP = (_DEPTH + 1) * LANES  # the gap keeps the strips out of one cache set
-PANEL = _STRIPS * _STRIP  # values of scratch
 
 
 def _tile(strips: int) -> Callable[..., None]:
@@ -110,20 +109,14 @@ def _pack(
 
 @kernel
 def multiply(
-    rows: Array,
-    wanted: Array,
-    weight: Array,
-    turned: bool,
-    bias: Array,
-    wide: bool,
-    panel: Array,
-    out: Array,
+    rows: Array, wanted: Array, weight: Array, turned: bool, bias: Array, wide: bool, out: Array
 ) -> None:
     """`out` = `rows`·`weight`ᵀ + `bias` in the `wanted` rows, and zero in the others.
 
     A `turned` weight is shaped (inputs, outputs). `wide` tiles need 32 registers of 64 bytes.
     """
     inputs, outputs, found = rows.shape[1], out.shape[1], np.flatnonzero(wanted)
+    panel = lined(1, _STRIPS * _STRIP)[0]
     for row in np.flatnonzero(~wanted):
         out[row] = 0
     # The last tile is filled up with copies of its last row.

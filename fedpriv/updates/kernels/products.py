@@ -55,13 +55,11 @@ def linear_of(
     wanted: NDArray[np.bool_], rows: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """`quick_linear` in the `wanted` rows, and zeros in the others."""
-    from fedpriv.numerics.jit import scratch
     from fedpriv.updates.kernels import chosen_rows
 
     out, turned = rows.new_empty(len(rows), len(weight)), not weight.is_contiguous()
     bias = out.new_zeros(len(weight)) if bias is None else bias
     parts = rows, weight.T if turned else weight, bias
     left, right, shift = (part.detach().contiguous().numpy() for part in parts)
-    (panel,) = scratch(1, chosen_rows.PANEL)
-    chosen_rows.multiply(left, wanted, right, turned, shift, _WIDE, panel, out.numpy())
+    chosen_rows.multiply(left, wanted, right, turned, shift, _WIDE, out.numpy())
     return out

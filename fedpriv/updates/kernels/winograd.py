@@ -13,7 +13,7 @@ import numpy as np
 from numba import types
 from numpy.polynomial.polynomial import polyfromroots
 
-from fedpriv.numerics.jit import Array, kernel
+from fedpriv.numerics.jit import Array, kernel, lined
 from fedpriv.numerics.simd import (
     ARRAY,
     LANES,
@@ -135,14 +135,6 @@ def _cut(images: Array, image: int, top: int, left: int, side: int, patch: Array
 
 
 @kernel
-def _lined(rows: int, length: int) -> Array:
-    """Zeros that start on a cache line."""
-    memory = np.zeros(rows * length + LANES, np.float32)
-    first = -np.int64(memory.ctypes.data) % (4 * LANES) // 4
-    return memory[first : first + rows * length].reshape(rows, length)
-
-
-@kernel
 def _turn_inputs(
     images: Array, shape: tuple[int, ...], first: int, patch: Array, terms: Array
 ) -> None:
@@ -188,15 +180,15 @@ def convolve(images: Array, kernels: Array, bias: Array, out: Array) -> None:
     """The padding follows from the shape of `out`."""
     count, height, width, outputs = out.shape
     channels, tiles = images.shape[3], count * -(-height // TILE) * -(-width // TILE)
-    turned, none = _lined(outputs // LANES, _ROW * channels), splat(_NOTHING)
+    turned, none = lined(outputs // LANES, _ROW * channels), splat(_NOTHING)
     tap, term = channels * outputs, channels * LANES
     for part in range(len(turned)):
         for channel in range(channels):
             at, to = channel * outputs + part * LANES, part * _TERMS * term + channel * LANES
             _from_kernel(kernels, at, 3 * tap, tap, turned, to, _SIDE * term, term, none)
     # The gap keeps the tiles out of one cache set.
-    terms, products = _lined(_HELD, _TERMS * channels + LANES), _lined(_HELD, _ROW)
-    patch, steps = _lined(_TERMS, channels), (channels, terms.shape[1], 1)
+    terms, products = lined(_HELD, _TERMS * channels + LANES), lined(_HELD, _ROW)
+    patch, steps = lined(_TERMS, channels), (channels, terms.shape[1], 1)
     for first in range(0, tiles, _HELD):
         held = min(_HELD, tiles - first)
         _turn_inputs(images, out.shape, first, patch, terms[:held])
@@ -228,8 +220,8 @@ def add_kernel_gradients(images: Array, grads: Array, out: Array) -> None:
     """The images are split evenly among the kernels of `out`, each of which gains its own."""
     count, height, width, outputs = grads.shape
     channels, own = images.shape[3], count // len(out) * -(-height // TILE) * -(-width // TILE)
-    terms, turned = _lined(_HELD, _TERMS * channels + LANES), _lined(outputs // LANES, _ROW * _HELD)
-    patch, products = _lined(_TERMS, max(channels, outputs)), _lined(LANES, _ROW)
+    terms, turned = lined(_HELD, _TERMS * channels + LANES), lined(outputs // LANES, _ROW * _HELD)
+    patch, products = lined(_TERMS, max(channels, outputs)), lined(LANES, _ROW)
     steps, none = (channels, 1, terms.shape[1]), splat(_NOTHING)
     for owner in range(len(out)):
         for first in range(owner * own, (owner + 1) * own, _HELD):
