@@ -109,9 +109,20 @@ def test_a_model_that_reads_its_padding_has_it_computed(tmp_path, tiny_models):
 def test_a_width_that_rounds_otherwise_is_not_used(tmp_path, tiny_models, monkeypatch):
     def uneven(self, batch, tokens):
         rows = torch.ones(len(batch), 3)
-        return rows + (len(batch) == 16) * 2e-7, None
+        return rows + (len(batch) == 24) * 2e-7, None
 
     local = learner_of(prepared(tmp_path, tiny_models, "bert")[0]).local
     monkeypatch.setattr(ByLength, "_rows", uneven)
     lanes = ByLength(local, 256).lanes(8)
-    assert [lanes.holding(clients) for clients in (1, 8, 9, 32, 33)] == [8, 8, 32, 32, 64]
+    assert [lanes.holding(clients) for clients in (1, 12, 13, 48, 49)] == [12, 12, 48, 48, 96]
+
+
+def test_rows_are_written_over_only_once_nobody_holds_them(tmp_path, tiny_models):
+    method = ByLength(learner_of(prepared(tmp_path, tiny_models, "bert")[0]).local, 256)
+    held = method._zeros(5).fill_(1)[2:].detach()
+    address = held.untyped_storage().data_ptr()
+    other = method._zeros(5)
+    assert held.all() and other.data_ptr() != address
+    del held
+    again = method._zeros(4)
+    assert again.data_ptr() == address and not again.any()

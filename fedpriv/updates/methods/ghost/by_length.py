@@ -4,6 +4,7 @@ A client's length follows from its own rows, and each length has batches of a fe
 of which give the same bits. Large dense layers leave out the remaining padding and empty lanes.
 """
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -23,6 +24,7 @@ from fedpriv.updates.methods.sizing import MOST_CLIENTS, Method, limits
 
 _FEWEST_SORTED = 64
 _TRIED_TOKENS = 3
+_SMALL = 2**26  # weights
 
 
 @dataclass(frozen=True)
@@ -55,16 +57,11 @@ class ByLength:
     def __init__(self, local: LocalModel, tokens: int) -> None:
         self._local, self._size, self.method = local, tokens, OnePass(local)
         self._lanes: dict[int, _Lanes] = {}
+        self._spare = np.empty((0, local.dim), np.float32)
 
     def __call__(self, batch: Batch) -> Trained:
         local = self._local
-        shape, on_cpu = (len(batch), local.dim), local.device == "cpu"
-        # NumPy asks for large pages, which are much quicker to fill.
-        rows = (
-            local.tensor(np.zeros(shape, "f4"))
-            if on_cpu
-            else torch.zeros(shape, device=local.device)
-        )
+        rows = self._zeros(len(batch))
         losses = torch.zeros(len(batch), device=local.device)
         lengths = np.where(batch.steps > 0, local.lengths(batch), 0)
         for length in np.unique(lengths[lengths > 0]).tolist():
@@ -79,11 +76,22 @@ class ByLength:
                 losses[clients] = own[taken]
         return Trained([Formed(rows)], losses)
 
+    def _zeros(self, clients: int) -> Tensor:
+        """In the memory of rows that nobody holds any more, since fresh memory is slow to fill."""
+        if self._local.device != "cpu":
+            return torch.zeros(clients, self._local.dim, device=self._local.device)
+        memory, self._spare = self._spare, np.empty((0, self._local.dim), np.float32)
+        if len(memory) < clients:
+            memory = np.empty((clients, self._local.dim), np.float32)
+        weakref.finalize(lent := memory[:clients], setattr, self, "_spare", memory)
+        return torch.from_numpy(lent).zero_()
+
     def lanes(self, length: int) -> _Lanes:
         if length not in self._lanes:
             each = self._local.algorithm.batch_size * length
-            # Where empty lanes cost little, larger batches pay.
-            width, wider = (max(1, times * self._size // each) for times in (1, 2))
+            # Where empty lanes cost little, a small model gains from larger batches.
+            small = sum(weight.numel() for weight in self._local.model.parameters()) < _SMALL
+            width, wider = (max(1, times * self._size // each) for times in (1, 3 if small else 1))
             skips = SKIPS and self._local.device == "cpu" and self._ignores_padding(wider, length)
             width = wider if skips else width
             self._lanes[length] = self._tried(width, length, skips)
