@@ -40,7 +40,7 @@ RESNET = {
 CHAT = Path(__file__).parents[1] / "examples/chat/config.toml"
 INTENTS, CONVERSATIONS = 10, {"train": 600, "test": 60}
 SYSTEM, PROMPT = "Name the intent.", "I ordered my card two weeks ago. Where is it?"
-OPACUS_BATCH, TIMED_ROUNDS = 32, 7
+OPACUS_BATCH = 32
 
 
 def arms(task: str, folder: Path) -> dict[str, tuple[object, dict]]:
@@ -87,40 +87,31 @@ class Opacus:
             self._optimizer.zero_grad()
 
 
-def beside_opacus(folder: Path, changes: dict, out: Path) -> None:
+def beside_opacus(folder: Path, changes: dict, out: Path, rounds: int, unsorted: bool) -> None:
     """Processor time on one thread, in turns round by round. The first round does not count."""
     sys.path.append(str(PEERS))
     warnings.filterwarnings("ignore", "Full backward hook")
     keys = arms("banking77", folder)["DP-SGD"][1] | {"privacy.sampling": "fixed"}
-    keys |= {"training.rounds": TIMED_ROUNDS + 2} | changes
+    keys |= {"training.rounds": rounds + 2} | changes
     task, data = prepare(load_config(LORA, keys))
     cohort = task.config.training.clients_per_round
-    rivals = {
-        "Opacus": Opacus(task.model, data.examples, cohort, by_length=False),
-        "Opacus, sorted by length": Opacus(task.model, data.examples, cohort, by_length=True),
-    }
-    ends: list[list[float]] = []
+    name = "Opacus" if unsorted else "Opacus, sorted by length"
+    rival = Opacus(task.model, data.examples, cohort, by_length=not unsorted)
+    ends: list[float] = []
 
     def take_turns(line: dict) -> bool:
-        ends.append([time.process_time()])
-        for rival in rivals.values():
-            rival.round()
-            ends[-1].append(time.process_time())
-        return line["round"] > TIMED_ROUNDS
+        ends.append(time.process_time())
+        rival.round()
+        ends.append(time.process_time())
+        return line["round"] > rounds
 
     fedpriv.run(LORA, keys, out=out / "speed", workers=0, callbacks=[take_turns])
-    turns = np.diff(np.ravel(ends))[len(rivals) :].reshape(TIMED_ROUNDS, -1)
+    ours, theirs = np.diff(ends)[1:].reshape(rounds, 2).T
+    low, middle, high = np.quantile(theirs / ours, (0.25, 0.5, 0.75))
+    rates = (f"{cohort / median(own):.1f}" for own in (ours, theirs))
     print_table(
-        ("simulator", "clients/s", "fedpriv ÷ this", "in each round"),
-        [
-            (
-                name,
-                f"{cohort / median(own):.1f}",
-                f"{median(own / turns[:, 0]):.2f}",
-                " ".join(map("{:.2f}".format, own / turns[:, 0])),
-            )
-            for name, own in zip(("fedpriv", *rivals), turns.T, strict=True)
-        ],
+        ("fedpriv, clients/s", name, "median ratio", "its quartiles"),
+        [(*rates, f"{middle:.2f}", f"{low:.2f} to {high:.2f}")],
     )
 
 
@@ -169,11 +160,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, help="keep the runs here")
+    parser.add_argument("--rounds", type=int, default=25, help="that are timed beside Opacus")
+    parser.add_argument("--unsorted", action="store_true", help="Opacus takes texts as they come")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         changes = parse_overrides(given.set)
         if given.task == "opacus":
-            return beside_opacus(given.folder, changes, Path(scratch))
+            return beside_opacus(given.folder, changes, Path(scratch), given.rounds, given.unsorted)
         if given.task == "chat":
             return chat(given.folder, changes, given.out or Path(scratch))
         name, runs = f"tuned-{given.task}", arms(given.task, given.folder)
