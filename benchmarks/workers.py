@@ -54,15 +54,19 @@ def measure(kind, options):
             began = time.perf_counter()
             transform(invent(TRIED))
         count = int(TRIED * options.seconds / (time.perf_counter() - began))
-        examples, times = Examples(invent(count), np.zeros(count)), []
-        for workers in (1, options.workers):
-            began = time.perf_counter()
-            with on_demand(workers, None, "cpu"):
-                transform.cached(examples, Path(scratch, f"on-{workers}"), memory_mb=0)
-            times.append(time.perf_counter() - began)
-        # A note holds the checksum of its features.
-        assert len({note.read_text() for note in Path(scratch).glob("on-*/*.json")}) == 1
-    return kind.__name__, f"{count:,}", *(f"{t:.1f}" for t in times), f"{times[0] / times[1]:.2f}"
+        examples, times, notes = Examples(invent(count), np.zeros(count)), [], set()
+        for workers in (1, options.workers) * options.turns:
+            with tempfile.TemporaryDirectory() as cache:
+                began = time.perf_counter()
+                with on_demand(workers, None, "cpu"):
+                    transform.cached(examples, Path(cache), memory_mb=0)
+                times.append(time.perf_counter() - began)
+                notes |= {note.read_text() for note in Path(cache).glob("*.json")}
+        assert len(notes) == 1  # a note holds the checksum of its features
+    one, more = np.reshape(times, (-1, 2)).T
+    seconds = (f"{np.median(own):.1f}" for own in (one, more))
+    each = " ".join(map("{:.2f}".format, one / more))
+    return kind.__name__, f"{count:,}", *seconds, f"{np.median(one / more):.2f}", each
 
 
 def main():
@@ -71,9 +75,12 @@ def main():
     parser.add_argument("--features", nargs="+", choices=kinds, default=list(kinds))
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=100, help="of work for one worker")
+    parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
     header = "features", "examples", "one worker, s", f"{options.workers} workers, s", "ratio"
-    print_table(header, [measure(kinds[name], options) for name in options.features])
+    print_table(
+        (*header, "in each turn"), [measure(kinds[name], options) for name in options.features]
+    )
 
 
 if __name__ == "__main__":

@@ -1,3 +1,3 @@
 """The release that this is. The package's metadata reads it from here."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"

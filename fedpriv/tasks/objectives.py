@@ -93,7 +93,7 @@ class Objective(ABC):
 
     def end_blank_texts(self, blank: Batch, length: int) -> None:
         """From here on, their `padded_rows` hold padding."""
-        blank.data.examples.inputs[..., length:] = PADDING
+        np.asarray(blank.data.examples.inputs)[..., length:] = PADDING
 
     @abstractmethod
     def _usual_losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor": ...
