@@ -98,6 +98,7 @@ def wheel(repository, tmp_path):
     return built
 
 
+@pytest.mark.slow
 def test_a_wheel_installs_one_name_and_runs_on_ray(wheel, tmp_path):
     names = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in names if not name.endswith(".dist-info")} == {"fedpriv"}
@@ -115,6 +116,7 @@ def test_a_wheel_runs_the_quick_form_of_every_claim_of_the_papers(wheel, tmp_pat
     assert {1, 2, 4, 8} <= {claim["number"] for claim in claims if claim["holds"]}
 
 
+@pytest.mark.slow
 def test_installed_from_a_git_url_it_holds_every_file_of_the_package(repository, tmp_path):
     def files(package):
         found = (

@@ -38,6 +38,7 @@ def test_a_dry_run_imports_nothing_heavy(keys, also):
     assert not heavy & imported("--dry-run", *keys)
 
 
+@pytest.mark.slow
 def test_a_plain_run_imports_only_what_it_uses(tmp_path):
     found = imported("--set=training.rounds=2", "--workers=0", "--out", tmp_path)
     assert "torch" in found and not NEVER_NEEDED & found

@@ -104,6 +104,7 @@ def test_a_shuffle_solves_for_the_smallest_crowd_that_can_pay(
     assert Ledger.open(owners[1].node("south").ledger).spent("p2000").epsilon <= 1
 
 
+@pytest.mark.slow
 def test_nodes_run_an_own_schedule_that_their_policy_lists(cli, small, serve, tmp_path):
     (tmp_path / "in_turn.py").write_text(
         "class InTurn:\n"

@@ -36,6 +36,7 @@ def test_its_options_are_swept_and_never_reach_another_mechanism(cli, tmp_path):
     assert bits("b", f"privacy.mechanism={NAME},vqsgd") == [11, 11]
 
 
+@pytest.mark.slow
 def test_it_is_compared_and_trained_on_ray_workers(tmp_path):
     """In a new process, so that only the config can have told the workers where the class is."""
     command = [Path(sys.executable).with_name("fedpriv"), "compare", "--train", CONFIG, *SMALL]

@@ -56,6 +56,7 @@ def test_without_the_manuals_few_lines_it_is_a_plain_flower_app(app_folder, exam
     assert [type(app).__name__ for app in components(app_folder)] == ["ServerApp", "ClientApp"]
 
 
+@pytest.mark.slow
 def test_it_trains_in_flowers_own_simulation_and_only_reports_leave(app_folder, capsys):
     from flwr.serverapp import ServerApp
 

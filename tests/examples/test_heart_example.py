@@ -19,6 +19,7 @@ def record(rng, cholesterol):
     return ",".join(map(str, [*cells, angina, rng.choice([".5", 1, 2]), "?", "?", "?", 3 * ill]))
 
 
+@pytest.mark.slow
 def test_the_pages_commands_run_the_whole_study(cli, examples, tmp_path, monkeypatch):
     page = (examples.parent / "docs/heart.md").read_text().replace("\\\n", "")
     home = shutil.copytree(examples / "heart", tmp_path / "examples/heart")

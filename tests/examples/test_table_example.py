@@ -3,7 +3,10 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.slow
 def test_200_000_rows_train_under_both_trust_models_and_predict(examples, cli, tmp_path):
     for name in ("make_data.py", "config.toml", "bounds.toml"):
         shutil.copy(examples / "table" / name, tmp_path)

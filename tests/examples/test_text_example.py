@@ -11,6 +11,7 @@ QUESTIONS = {
 }
 
 
+@pytest.mark.slow
 def test_the_config_tunes_a_hub_model_and_predicts_from_raw_text(
     cli, examples, tmp_path, feature_cache
 ):

@@ -53,11 +53,13 @@ def test_coins_from_the_public_seed_fail(run_audit, name):
     assert outcome.status == 1 and "knows its public seed" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_compressor_that_ignores_rng_fails_at_any_epsilon(run_audit):
     outcome = run_audit("broken_compressors:SeedOnce", "--epsilon", 20, "--dim", 4)
     assert outcome.status == 1 and "draws no coin from `rng`" in outcome.err
 
 
+@pytest.mark.slow
 def test_public_coins_that_protect_nothing_pass(run_audit):
     name = "broken_compressors:SeedPicksTheAxis"
     found = run_audit(name, "--epsilon", 1, "--dim", 4, "--json").json

@@ -42,6 +42,7 @@ def test_the_measurements_agree_with_theory_and_reach_the_page(compare, tmp_path
     assert not re.findall(r"ε = [\d.]+(?![\d.]| per report)", page)
 
 
+@pytest.mark.slow
 @pytest.mark.draws
 def test_from_python_with_the_bound_intervals_and_figures_for_print(tmp_path):
     found = fedpriv.compare(

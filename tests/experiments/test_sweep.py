@@ -146,6 +146,7 @@ def test_every_setting_is_plotted_and_no_panel_is_crowded(sizes):
     assert not any("_" in text or "privacy." in text for text in words)
 
 
+@pytest.mark.slow
 @pytest.mark.draws
 def test_from_python_with_tuning_many_curves_and_one_run_without_privacy(
     tmp_path, started, notices, cli

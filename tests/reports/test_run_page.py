@@ -76,6 +76,7 @@ def test_errors_are_bars_on_few_points_and_a_band_on_many(points, band):
     assert ("opacity: 0.2" in Plot([series], Axis("x"), Axis("y")).svg()) == band
 
 
+@pytest.mark.slow
 def test_an_overlay_is_self_contained_and_keeps_names_as_text(runs, cli, tmp_path):
     out = tmp_path / "all.html"
     assert cli(

@@ -39,6 +39,7 @@ def saved(path, columns):
     return path
 
 
+@pytest.mark.slow
 def test_a_fresh_process_reproduces_the_summary_without_ray_or_flower(trained):
     script = (
         "import fedpriv, json, sys; metrics = fedpriv.load(sys.argv[1]).evaluate();"

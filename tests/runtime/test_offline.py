@@ -51,6 +51,7 @@ def test_a_run_contacts_nothing_but_loopback(tmp_path):
     assert (tmp_path / "run" / "summary.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 def test_a_stopped_run_listened_on_loopback_and_leaves_no_process(tmp_path, how):
     folder, log = tmp_path / "run", tmp_path / "errors"

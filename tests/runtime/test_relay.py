@@ -32,6 +32,7 @@ def apps(ledger, fails):
     return server_app, client_app
 
 
+@pytest.mark.slow
 def test_run_flower_shows_the_exception_and_fails_if_nobody_trains(tmp_path, notices):
     with pytest.raises(fedpriv.FedprivError, match="KeyError: 'a typo'"):
         fedpriv.run_flower(*apps(tmp_path / "ledger", lambda round: True), nodes=1, workers=1)

@@ -194,6 +194,7 @@ def test_a_job_that_cannot_run_is_refused_before_training(tmp_path, overrides, m
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_shards_on_ray_actors_give_the_same_bits_as_one_process():
     rng = np.random.default_rng(0)
     problem = Problem(rng.normal(size=(10_000, 10)), rng.normal(size=(10_000, 3)))

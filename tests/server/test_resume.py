@@ -36,6 +36,7 @@ def timeless(folder):
     return [line | {"seconds": 0} for line in RunFolder(folder).read_metrics()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys", [{"training.optimizer": "adam"}, CENTRAL], ids=["local", "central"]
 )

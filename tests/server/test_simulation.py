@@ -96,6 +96,7 @@ def test_a_two_node_cluster_gives_the_same_model(small, tmp_path, monkeypatch):
     assert len(hosts) == 2
 
 
+@pytest.mark.slow
 def test_the_same_apps_run_under_flowers_own_simulation(small, tmp_path):
     from fedpriv.server.preparation import prepare
     from fedpriv.server.session import finish, open_session, plan_task

@@ -131,6 +131,7 @@ def test_workers_add_only_where_that_spares_the_server(small, keys, dim, adds):
     assert make_plan(config, clients=config.data.clients, dim=dim).workers_add == adds
 
 
+@pytest.mark.slow
 def test_many_nodes_on_two_workers_of_which_one_is_killed(small, tmp_path, grids):
     wide = {"model.name": "mlp", "model.options": {"hidden": 400}, "data.nodes": 91}
     config = small(CENTRAL | wide)
