@@ -25,6 +25,7 @@ from fedpriv.version import __version__
 _PLACING_SECONDS = 18.0
 _BOOTING_SECONDS = 900.0
 _FAILED_STARTS = 5
+_MACHINE_LOST = "its node has died"  # Ray gives the cause only in words
 # An autoscaler adds machines only for requests that wait. This many do, unless more are asked for.
 _MOST_WAITING = 64
 
@@ -146,7 +147,8 @@ class Crew:
         try:
             machine, version = ray.get(greeting)
         except ray.exceptions.RayError as error:
-            self._failed_starts += 1
+            # A lost machine takes with it all the requests that were waiting for its cores.
+            self._failed_starts += _MACHINE_LOST not in str(error)
             if self._failed_starts > _FAILED_STARTS:
                 raise FedprivError(
                     f"Ray's workers cannot start ({describe(error)}). Check that every machine "

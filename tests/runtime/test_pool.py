@@ -136,6 +136,24 @@ class TestOnACluster:
         assert doomed.node_id in set(passes[0][0]) - set(machines)
         assert np.array_equal(merged, np.repeat(range(items), 20_000))
 
+    @pytest.mark.slow
+    def test_requests_that_wait_for_a_lost_machine_are_no_failed_starts(self, empty_cluster):
+        doomed, _ = (empty_cluster.add_node(num_cpus=1, resources=dict(NO_TPU)) for _ in range(2))
+        with open_pool(None, most=60) as pool:
+            assert pool.size < 20
+            empty_cluster.remove_node(doomed)
+            assert pool.map(max, pool.share(0), range(200)) == list(range(200))
+
+    def test_workers_that_cannot_start_end_the_work(self, empty_cluster, monkeypatch):
+        class Broken(crew._Worker):
+            def __init__(self):
+                raise ImportError("no such library")
+
+        monkeypatch.setattr(crew, "_Worker", Broken)
+        monkeypatch.setattr(crew, "_FAILED_STARTS", 1)
+        with pytest.raises(FedprivError, match="cannot start"), open_pool(1) as pool:
+            pool.map(max, pool.share(0), [1])
+
     def test_a_worker_of_another_release_is_refused_by_name(self, empty_cluster, monkeypatch):
         monkeypatch.setattr(crew, "__version__", "99.0")
         named = f"{socket.gethostname()} has fedpriv {__version__}, and this command 99.0"
