@@ -126,6 +126,29 @@ def test_the_loops_shortcuts_follow_from_the_calls(layers, turns, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("image", "kernel", "stride", "padding", "groups", "as_dense"),
+    [
+        ((1, 1), 3, 1, 1, 1, True),
+        ((2, 2), 3, 2, 1, 1, True),
+        ((2, 1), (3, 5), 2, (1, 2), 1, True),
+        ((4, 3), 3, 2, 0, 1, True),
+        ((2, 2), 3, 1, 1, 1, False),
+        ((1, 1), 3, 1, 1, 2, False),
+        ((1, 1), 3, 9, 3, 1, False),
+    ],
+)
+def test_a_convolution_that_gives_one_pixel_is_a_dense_layer(
+    image, kernel, stride, padding, groups, as_dense
+):
+    torch.manual_seed(0)
+    large = nn.Conv2d(256, 256, kernel, stride, padding, groups=groups)
+    layers = nn.AdaptiveAvgPool2d(image), nn.Conv2d(3, 256, 1), large, nn.AdaptiveAvgPool2d(1)
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 3)).eval()
+    learner = assert_equals_the_loop(model, "tuned-loop")
+    assert (learner.methods.names[0] == "tuned-loop") == as_dense
+
+
+@pytest.mark.parametrize(
     "layers",
     [
         lambda: convolutions(nn.InstanceNorm2d(32)),

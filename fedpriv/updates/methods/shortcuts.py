@@ -121,6 +121,8 @@ class Shortcuts(Interceptor):
         return self._note(weight, tokens, output, padding_row(weight, options))
 
     def conv2d(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if _has_one_position(input, weight, args):
+            return _as_dense(input, weight, args[0], args[2])
         if turned := self._turns and input.dim() == 4:
             input = input.to(memory_format=torch.channels_last)
         if turned and _is_usual(args) and image_layers.suits_convolution(input, weight, *args):
@@ -153,7 +155,9 @@ class ShortcutTrial(Shortcuts):
 
     def conv2d(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output = functional.conv2d(input, weight, *args, **kwargs)
-        if input.is_cpu:
+        if _has_one_position(input, weight, args):
+            self._spared += weight.numel()
+        elif input.is_cpu:
             self._images += output.numel()
             self._kernels += weight.numel()
             if _is_usual(args) and image_layers.suits_convolution(input, weight, *args):
@@ -190,6 +194,31 @@ def _lstm_work(arguments: tuple[Any, ...]) -> int:
 def _is_usual(options: tuple[Any, ...]) -> bool:
     """Whether they are a convolution's as `nn.Conv2d` gives them."""
     return len(options) == 5 and all(isinstance(own, tuple) for own in options[1:4])
+
+
+def _has_one_position(images: Tensor, weight: Tensor, options: tuple[Any, ...]) -> bool:
+    """Whether a large convolution gives a single pixel, as late in a ResNet on small images."""
+    if not (
+        weight.numel() >= _LARGE and images.is_cpu and images.dim() == 4 and _is_usual(options)
+    ):
+        return False
+    _, stride, padding, dilation, groups = options
+    sides = zip(images.shape[2:], weight.shape[2:], stride, padding, strict=False)
+    single = [pad < kernel <= side + 2 * pad < kernel + step for side, kernel, step, pad in sides]
+    return single == [True, True] and dilation == (1, 1) and groups == 1
+
+
+def _as_dense(
+    images: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, ...]
+) -> Tensor:
+    """For its convolution, torch would convert the whole weight in each step."""
+    (top, left), (height, width) = padding, images.shape[2:]
+    if height == width == 1:  # all other taps meet only padding
+        weight = weight[:, :, top, left].contiguous()
+    else:
+        below, right = weight.shape[2] - top - height, weight.shape[3] - left - width
+        images = functional.pad(images, (left, right, top, below))
+    return functional.linear(images.flatten(1), weight.flatten(1), bias)[..., None, None]
 
 
 class _Norm(NamedTuple):
