@@ -11,7 +11,7 @@ from fedpriv.deploy.containers.node.node_service import build_app
 from fedpriv.deploy.owner.consent import change_policy
 from fedpriv.errors import InputError
 
-pytestmark = pytest.mark.usefixtures("feature_cache")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("feature_cache")]
 
 
 def test_nodes_scatter_their_own_images(init, serve):

@@ -14,6 +14,8 @@ from fedpriv.deploy.owner.consent import change_policy
 from fedpriv.deploy.party_data import read_schema
 from fedpriv.errors import FedprivError, InputError
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 [data]
 target = "ill"

@@ -10,6 +10,8 @@ from fedpriv.clients.policy import read_policy
 from fedpriv.deploy import keys
 from fedpriv.deploy.layout import Deployment
 
+pytestmark = pytest.mark.slow
+
 
 def private_lines(folder):
     files = [path for path in folder.rglob("*") if path.is_file()]

@@ -13,6 +13,8 @@ from fedpriv.runs.folder import RunFolder
 
 from .probing import ledgers, stored_keys
 
+pytestmark = pytest.mark.slow
+
 DISTRIBUTED = {
     "privacy.trust": "distributed",
     "privacy.mechanism": "bisr",
@@ -104,7 +106,6 @@ def test_a_shuffle_solves_for_the_smallest_crowd_that_can_pay(
     assert Ledger.open(owners[1].node("south").ledger).spent("p2000").epsilon <= 1
 
 
-@pytest.mark.slow
 def test_nodes_run_an_own_schedule_that_their_policy_lists(cli, small, serve, tmp_path):
     (tmp_path / "in_turn.py").write_text(
         "class InTurn:\n"

@@ -16,6 +16,8 @@ from fedpriv.trust import reporting, shuffle
 from fedpriv.trust.summing.secure_sum import Masks
 from fedpriv.updates.learner import UpdateBatch
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"training.rounds": 12, "training.clients_per_round": 3000, "privacy.epsilon": 1}
 DISTRIBUTED = {"privacy.trust": "distributed"}
 POISSON = {"privacy.mechanism": "dp-sgd", "privacy.sampling": "poisson"}

@@ -25,7 +25,7 @@ from fedpriv.updates.algorithms.schedules import algorithm_for
 from fedpriv.updates.learner import Learner
 from fedpriv.updates.methods.ghost.by_length import ByLength, _Lanes
 
-pytestmark = pytest.mark.usefixtures("feature_cache")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("feature_cache")]
 
 
 @pytest.fixture

@@ -52,6 +52,7 @@ def requests_waiting():
     return len(states) - states.count("ALIVE") - states.count("DEAD")
 
 
+@pytest.mark.slow
 class TestOnACluster:
     def test_a_missing_gpu_is_named_at_once(self, empty_cluster):
         with pytest.raises(InputError, match="no GPU"), open_pool(1, gpu=True):
@@ -112,7 +113,6 @@ class TestOnACluster:
         assert folded[0] == [-n for n in range(70)]
         assert np.array_equal(folded[1], np.repeat(range(70), 20_000)) and merged_here == [9]
 
-    @pytest.mark.slow
     @pytest.mark.parametrize("items", [4, 20])
     def test_parts_that_go_with_their_machine_are_made_again(
         self, empty_cluster, monkeypatch, items
@@ -136,7 +136,6 @@ class TestOnACluster:
         assert doomed.node_id in set(passes[0][0]) - set(machines)
         assert np.array_equal(merged, np.repeat(range(items), 20_000))
 
-    @pytest.mark.slow
     def test_requests_that_wait_for_a_lost_machine_are_no_failed_starts(self, empty_cluster):
         doomed, _ = (empty_cluster.add_node(num_cpus=1, resources=dict(NO_TPU)) for _ in range(2))
         with open_pool(None, most=60) as pool:
